@@ -1,0 +1,85 @@
+//! The kernel fields that the probes read.
+//!
+//! Rust has no CO-RE, so the loader looks each field up in the running kernel's BTF and hands the
+//! offsets over in read-only data, which the verifier treats as constants.
+
+use bytemuck::{Pod, Zeroable};
+
+macro_rules! fields {
+    ($($field:ident = $path:literal,)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub enum Field { $($field,)* }
+
+        /// Where each [`Field`] is, as `struct.member.member`. A bare struct stands for its size.
+        pub const FIELD_PATHS: &[&str] = &[$($path,)*];
+    };
+}
+
+fields! {
+    TaskFlags = "task_struct.flags",
+    TaskFiles = "task_struct.files",
+    TaskFs = "task_struct.fs",
+    TaskMm = "task_struct.mm",
+    TaskPid = "task_struct.thread_pid",
+    TaskPending = "task_struct.pending.signal",
+    FilesTable = "files_struct.fdt",
+    TableSize = "fdtable.max_fds",
+    TableFiles = "fdtable.fd",
+    FsRoot = "fs_struct.root",
+    FsCwd = "fs_struct.pwd",
+    FilePath = "file.f_path",
+    FileFlags = "file.f_flags",
+    FilePrivate = "file.private_data",
+    DentryParent = "dentry.d_parent",
+    DentryName = "dentry.d_name",
+    DentryInode = "dentry.d_inode",
+    InodeMode = "inode.i_mode",
+    MountPublic = "mount.mnt",
+    MountParent = "mount.mnt_parent",
+    MountPoint = "mount.mnt_mountpoint",
+    MountRoot = "mount.mnt.mnt_root",
+    SocketSock = "socket.sk",
+    SockFamily = "sock.__sk_common.skc_family",
+    SockState = "sock.__sk_common.skc_state",
+    SockType = "sock.sk_type",
+    SockProtocol = "sock.sk_protocol",
+    SockBacklog = "sock.sk_max_ack_backlog",
+    MessageName = "msghdr.msg_name",
+    MessageNameLength = "msghdr.msg_namelen",
+    MmStackTop = "mm_struct.start_stack",
+    MmCodeStart = "mm_struct.start_code",
+    MmCodeEnd = "mm_struct.end_code",
+    VmaFile = "vm_area_struct.vm_file",
+    ExecFile = "linux_binprm.file",
+    ExecName = "linux_binprm.filename",
+    ExecInterpreter = "linux_binprm.interp",
+    PidLevel = "pid.level",
+    PidNumbers = "pid.numbers",
+    PidNumberSize = "upid",
+
+    // The rest depends on the architecture: these rows are x86-64's.
+    TaskStatus = "task_struct.thread_info.status",
+    CallNumber = "pt_regs.orig_ax",
+    CallResult = "pt_regs.ax",
+    InstructionPointer = "pt_regs.ip",
+    Native0 = "pt_regs.di",
+    Native1 = "pt_regs.si",
+    Native2 = "pt_regs.dx",
+    Native3 = "pt_regs.r10",
+    Native4 = "pt_regs.r8",
+    Native5 = "pt_regs.r9",
+    Compat0 = "pt_regs.bx",
+    Compat1 = "pt_regs.cx",
+    Compat2 = "pt_regs.dx",
+    Compat3 = "pt_regs.si",
+    Compat4 = "pt_regs.di",
+    Compat5 = "pt_regs.bp",
+}
+
+/// The bit of [`Field::TaskStatus`] that is set during a 32-bit call.
+pub const STATUS_COMPAT: u32 = 2;
+
+/// The offset of each [`Field`] in the running kernel.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Layout(pub [u32; FIELD_PATHS.len()]);

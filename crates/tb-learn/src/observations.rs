@@ -1,0 +1,189 @@
+//! Gathers events into each named thread's distinct operations.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use foldhash::HashMap;
+use tb_policy::{
+    Variables,
+    event::{Event, Gap, Operation, Origin, Phase, Tally, ThreadId},
+    text::escape,
+};
+
+const MAIN: &str = "main";
+const FORKED: &str = "forked";
+/// The row of the threads that nobody named.
+pub const UNNAMED: &str = "unnamed";
+
+pub(crate) type Seen = HashMap<Arc<Operation>, Tally>;
+
+/// The threads of one program that go by one name.
+#[derive(Default)]
+pub(crate) struct Row {
+    pub(crate) seen: Seen,
+    pub(crate) threads: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct ProgramRecord {
+    pub(crate) path: PathBuf,
+    pub(crate) is_launched: bool,
+    pub(crate) loader: Seen,
+    /// By name, and whether the row is of forked children.
+    rows: BTreeMap<(String, bool), u32>,
+}
+
+#[derive(Clone, Copy)]
+struct ThreadRecord {
+    program: u32,
+    row: Option<u32>,
+    is_first: bool,
+    is_forked: bool,
+}
+
+#[derive(Default)]
+pub struct Observations {
+    pub(crate) variables: Variables,
+    pub(crate) gaps: BTreeSet<Gap>,
+    pub(crate) programs: Vec<ProgramRecord>,
+    program_indexes: HashMap<PathBuf, u32>,
+    rows: Vec<Row>,
+    threads: Vec<ThreadRecord>,
+    /// What each thread has done while it has no name yet.
+    nameless: HashMap<ThreadId, Seen>,
+}
+
+fn count(seen: &mut Seen, operation: Arc<Operation>, tally: Tally) {
+    seen.entry(operation).and_modify(|known| known.add(tally)).or_insert(tally);
+}
+
+/// Replaces the numbers that tell a pool's threads apart with `*`: those that end the name or
+/// follow something other than a letter. So `C2 Compiler` keeps its own.
+fn fold_numbers(name: &[u8]) -> String {
+    let mut runs = name.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()).peekable();
+    let (mut folded, mut follows_letter) = (String::new(), false);
+    while let Some(run) = runs.next() {
+        let counts = run[0].is_ascii_digit() && (!follows_letter || runs.peek().is_none());
+        folded += &if counts { "*".to_owned() } else { escape(run) };
+        follows_letter = run[run.len() - 1].is_ascii_alphabetic();
+    }
+    folded
+}
+
+impl Observations {
+    /// Events about a thread that never started are ignored: their source has reported a gap.
+    pub fn add(&mut self, event: Event) {
+        match event {
+            Event::Began(variables) => self.variables = variables,
+            Event::Started { thread, origin } => drop(self.start(thread, origin)),
+            Event::Named { thread, name } => drop(self.settle(thread, Some(&name))),
+            Event::Ended { thread } => drop(self.settle(thread, None)),
+            Event::Gap(gap) => drop(self.gaps.insert(gap)),
+            Event::Performed { thread, phase, operation, tally } => {
+                if operation.call.has_unread_arguments() {
+                    self.gaps.insert(Gap::UnreadArguments(operation.call));
+                }
+                let Some(record) = self.threads.get(thread.0 as usize) else { return };
+                let seen = match (phase, record.row) {
+                    (Phase::Loader, _) => &mut self.programs[record.program as usize].loader,
+                    (_, Some(row)) => &mut self.rows[row as usize].seen,
+                    (_, None) => self.nameless.entry(thread).or_default(),
+                };
+                count(seen, operation, tally);
+            }
+        }
+    }
+
+    fn first_thread(&mut self, path: PathBuf, is_launched: bool) -> ThreadRecord {
+        let program = *self.program_indexes.entry(path).or_insert_with_key(|path| {
+            self.programs.push(ProgramRecord { path: path.clone(), ..ProgramRecord::default() });
+            self.programs.len() as u32 - 1
+        });
+        self.programs[program as usize].is_launched |= is_launched;
+        ThreadRecord { program, row: None, is_first: true, is_forked: false }
+    }
+
+    fn start(&mut self, thread: ThreadId, origin: Origin) -> Option<()> {
+        let like = |other: ThreadId| {
+            Some(ThreadRecord { row: None, ..*self.threads.get(other.0 as usize)? })
+        };
+        let record = match origin {
+            Origin::Launch(path) => self.first_thread(path, true),
+            Origin::Exec(path) => self.first_thread(path, false),
+            Origin::Thread(parent) => ThreadRecord { is_first: false, ..like(parent)? },
+            Origin::Fork(parent) => {
+                ThreadRecord { is_first: true, is_forked: true, ..like(parent)? }
+            }
+            Origin::Rename(former) => like(former)?,
+        };
+        (thread.0 as usize == self.threads.len()).then(|| self.threads.push(record))
+    }
+
+    /// Gives a thread that has no row yet the one for `name`, or the one for threads of its kind.
+    fn settle(&mut self, thread: ThreadId, name: Option<&[u8]>) -> Option<()> {
+        let record =
+            self.threads.get_mut(thread.0 as usize).filter(|record| record.row.is_none())?;
+        let name = match (name, record.is_first, record.is_forked) {
+            (Some(name @ [_, ..]), ..) => fold_numbers(name),
+            (_, true, false) => MAIN.to_owned(),
+            (_, true, true) => FORKED.to_owned(),
+            _ => UNNAMED.to_owned(),
+        };
+        let rows = &mut self.programs[record.program as usize].rows;
+        let index = *rows.entry((name, record.is_forked)).or_insert_with(|| {
+            self.rows.push(Row::default());
+            self.rows.len() as u32 - 1
+        });
+        record.row = Some(index);
+
+        let row = &mut self.rows[index as usize];
+        row.threads += 1;
+        let mut seen = self.nameless.remove(&thread)?;
+        if seen.len() > row.seen.len() {
+            std::mem::swap(&mut seen, &mut row.seen);
+        }
+        seen.into_iter().for_each(|(operation, tally)| count(&mut row.seen, operation, tally));
+        Some(())
+    }
+
+    /// Gives rows to the threads that were still running when the recording stopped.
+    pub(crate) fn settle_all(&mut self) {
+        for thread in 0..self.threads.len() as u32 {
+            self.settle(ThreadId(thread), None);
+        }
+    }
+
+    /// A program's rows by name. Forked children stay apart even from a parent of the same name.
+    pub(crate) fn rows<'a>(
+        &'a self,
+        program: &'a ProgramRecord,
+    ) -> impl Iterator<Item = (String, &'a Row)> {
+        program.rows.iter().map(|((name, is_forked), &index)| {
+            let collides = *is_forked && program.rows.contains_key(&(name.clone(), false));
+            let name = if collides { format!("{name} ({FORKED})") } else { name.clone() };
+            (name, &self.rows[index as usize])
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fold_numbers;
+
+    #[test]
+    fn pools_fold_into_one_name() {
+        for (name, folded) in [
+            ("worker-17", "worker-*"),
+            ("worker3", "worker*"),
+            ("pool-1-thread-3", "pool-*-thread-*"),
+            ("GC Thread#0", "GC Thread#*"),
+            ("C2 CompilerThre", "C2 CompilerThre"),
+            ("a*", r"a\x2a"),
+        ] {
+            assert_eq!(fold_numbers(name.as_bytes()), folded);
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! What a recorder yields, whatever its source.
+
+use std::{fmt, net::SocketAddr, path::Path, path::PathBuf, sync::Arc};
+
+use crate::{
+    Syscall, Variables,
+    signature::{Field, Operand, Signature, Usage},
+};
+
+/// One thread, in one program, under one name. Ids count up from 0 in a recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ThreadId(pub u32);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// Comes first: where the program was started.
+    Began(Variables),
+    Started {
+        thread: ThreadId,
+        origin: Origin,
+    },
+    /// The thread's first name, which also covers what it has done so far.
+    Named {
+        thread: ThreadId,
+        name: Vec<u8>,
+    },
+    /// A thread did something. Repeats may be counted in later events, even after it has ended.
+    Performed {
+        thread: ThreadId,
+        phase: Phase,
+        operation: Arc<Operation>,
+        tally: Tally,
+    },
+    Ended {
+        thread: ThreadId,
+    },
+    /// Something that could change the policy was not recorded.
+    Gap(Gap),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    /// The first thread of the program that tb was asked to record.
+    Launch(PathBuf),
+    /// The first thread of a program that the tree ran.
+    Exec(PathBuf),
+    Thread(ThreadId),
+    /// The first thread of a child that was forked.
+    Fork(ThreadId),
+    /// The same thread as that one, which has been given another name.
+    Rename(ThreadId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    /// Before the executable's entry point.
+    Loader,
+    Program,
+}
+
+/// How often something happened, and when. The clock ticks whenever a thread does something new.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tally {
+    pub count: u64,
+    pub first: u64,
+    pub last: u64,
+}
+
+impl Tally {
+    pub const fn once(position: u64) -> Self {
+        Self { count: 1, first: position, last: position }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.first = self.first.min(other.first);
+        self.last = self.last.max(other.last);
+    }
+}
+
+/// A call, less whatever no policy depends on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Operation {
+    pub call: Syscall,
+    pub outcome: Outcome,
+    /// In the order of the call's [`Signature`].
+    pub values: [u32; 3],
+    /// In the order of the call's [`Signature`]. A successful exec has its executable, its `#!`
+    /// script and its dynamic loader; `poll` and `select` have one watched descriptor, second.
+    pub targets: Vec<Target>,
+    /// The call was not made, but an io_uring did the same.
+    pub through_ring: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    Succeeded,
+    Failed(u16),
+    /// The thread slept or ended in the call.
+    Unfinished,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    None,
+    Descriptor(Descriptor),
+    /// A resolved path, and the directory descriptor that it was looked up from.
+    Path(PathBuf, Option<Descriptor>),
+    Address(Address),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Descriptor {
+    /// Which of the standard streams that the program started with this is, or is a copy of.
+    pub stream: Option<Stream>,
+    pub object: Object,
+}
+
+impl Descriptor {
+    pub fn file(&self) -> Option<&Path> {
+        if let Object::File(path) = &self.object { Some(path) } else { None }
+    }
+
+    fn file_mut(&mut self) -> Option<&mut PathBuf> {
+        if let Object::File(path) = &mut self.object { Some(path) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stream {
+    Stdin,
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub const ALL: [Self; 3] = [Self::Stdin, Self::Stdout, Self::Stderr];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Stdin => "stdin",
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Object {
+    File(PathBuf),
+    Pipe,
+    Socket(Socket),
+    /// Something in no directory, by its kind: `eventfd`, `eventpoll`, `memfd` and so on.
+    Anonymous(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Socket {
+    pub family: u16,
+    pub kind: u8,
+    pub protocol: u16,
+    pub role: Role,
+}
+
+/// What a TCP socket is being used as. Other sockets are always `Fresh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Fresh,
+    /// A listener, or a connection that one accepted.
+    Server,
+    Client,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Address {
+    Internet(SocketAddr),
+    Unix(PathBuf),
+    Abstract(Vec<u8>),
+    /// Only the family is known, or matters.
+    Family(u16),
+}
+
+impl Operation {
+    /// A call with no arguments that matter.
+    pub fn bare(call: Syscall, outcome: Outcome) -> Self {
+        Self { call, outcome, values: [0; 3], targets: Vec::new(), through_ring: false }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.call.native_name()
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.outcome == Outcome::Succeeded
+    }
+
+    pub fn value(&self, field: Field) -> Option<u32> {
+        Signature::of(self.call).position_of(field).map(|position| self.values[position])
+    }
+
+    /// The descriptor that the operand at `index` is, or was looked up from.
+    pub fn descriptor(&self, index: usize) -> Option<&Descriptor> {
+        match self.targets.get(index)? {
+            Target::Descriptor(descriptor) | Target::Path(_, Some(descriptor)) => Some(descriptor),
+            _ => None,
+        }
+    }
+
+    pub fn socket(&self, index: usize) -> Option<Socket> {
+        match self.descriptor(index)?.object {
+            Object::Socket(socket) => Some(socket),
+            _ => None,
+        }
+    }
+
+    pub fn address(&self) -> Option<&Address> {
+        match self.targets.get(1)? {
+            Target::Address(address) => Some(address),
+            _ => None,
+        }
+    }
+
+    /// The address family of the socket that the call makes or acts on.
+    pub fn family(&self) -> Option<u16> {
+        let made = self.value(Field::Family).map(|family| family as u16);
+        made.or_else(|| Some(self.socket(0)?.family))
+    }
+
+    /// The path of every file that the call involves, by name or by descriptor.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let each = self.targets.iter().map(|target| match target {
+            Target::Path(path, directory) => {
+                [Some(&**path), directory.as_ref().and_then(Descriptor::file)]
+            }
+            Target::Descriptor(descriptor) => [descriptor.file(), None],
+            _ => [None, None],
+        });
+        each.flatten().flatten()
+    }
+
+    pub fn files_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let each = self.targets.iter_mut().map(|target| match target {
+            Target::Path(path, directory) => {
+                [Some(path), directory.as_mut().and_then(Descriptor::file_mut)]
+            }
+            Target::Descriptor(descriptor) => [descriptor.file_mut(), None],
+            _ => [None, None],
+        });
+        each.flatten().flatten()
+    }
+
+    /// Each path that the call names, with what it does to it.
+    pub fn paths(&self) -> impl Iterator<Item = (&Path, Usage)> {
+        let operands = Signature::of(self.call).operands;
+        self.targets.iter().enumerate().filter_map(move |(index, target)| {
+            match (target, operands.get(index).or(operands.first())?) {
+                (Target::Path(path, _), Operand::Path { usage, .. }) => Some((&**path, *usage)),
+                _ => None,
+            }
+        })
+    }
+}
+
+/// Why a recording is incomplete.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gap {
+    BufferFull,
+    Unreadable,
+    PathTooLong,
+    /// The kernel did not run a probe, or had no memory for a thread's state.
+    Untracked,
+    RingUnseen,
+    UnreadArguments(Syscall),
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::BufferFull => {
+                "events came faster than tb read them; record again with a larger --buffer-size"
+            }
+            Self::Unreadable => "an argument of a call could not be read; record again",
+            Self::PathTooLong => {
+                "a call's paths were longer than 20 KiB; use shallower directories"
+            }
+            Self::Untracked => "the kernel did not report on some threads or calls; record again",
+            Self::RingUnseen => {
+                "the program used io_uring, whose work only BPF LSM hooks can see; \
+                 record where BPF LSM is active, or without --allow-io-uring"
+            }
+            Self::UnreadArguments(call) => {
+                return write!(
+                    formatter,
+                    "tb cannot read the arguments of {call}; use a 64-bit build"
+                );
+            }
+        })
+    }
+}

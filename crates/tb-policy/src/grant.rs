@@ -1,0 +1,180 @@
+//! "Does this policy cover that?", one permission at a time.
+
+use std::{collections::BTreeSet, fmt};
+
+use crate::{
+    Access, Endpoint, Host, PathPattern, Paths, Pledge, Policy, Program, Promise, Right, Syscall,
+};
+
+/// One permission of a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grant<'a> {
+    Pledge(Pledge),
+    Network(&'a Endpoint),
+    Path(&'a PathPattern, Access),
+    Right(&'a str, Right),
+    Promise(&'a str, Promise),
+    Syscall(&'a str, Syscall),
+    RuntimePath(&'a PathPattern, Access),
+    RuntimeSyscall(Syscall),
+}
+
+impl fmt::Display for Grant<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Pledge(promise) => write!(formatter, "pledge {promise}"),
+            Self::Network(endpoint) => write!(formatter, "{endpoint}"),
+            Self::Path(path, access) => write!(formatter, "{access} {path}"),
+            Self::Right(descriptor, right) => write!(formatter, "{right} on {descriptor}"),
+            Self::Promise(thread, promise) => {
+                write!(formatter, "promise {promise} in thread {thread}")
+            }
+            Self::Syscall(thread, call) => write!(formatter, "syscall {call} in thread {thread}"),
+            Self::RuntimePath(path, access) => write!(formatter, "{access} {path} by the runtime"),
+            Self::RuntimeSyscall(call) => write!(formatter, "syscall {call} in the loader"),
+        }
+    }
+}
+
+/// Answers questions about a list of paths without going through all of it.
+pub struct PathIndex<'a> {
+    paths: &'a Paths,
+    /// The entries that hold a `*`, by the directory above their first.
+    starred: foldhash::HashMap<&'a str, Vec<(&'a PathPattern, &'a BTreeSet<Access>)>>,
+}
+
+impl<'a> PathIndex<'a> {
+    pub fn new(paths: &'a Paths) -> Self {
+        let mut starred = foldhash::HashMap::<_, Vec<_>>::default();
+        for (path, access) in paths {
+            if let Some((fixed, _)) = path.as_str().split_once('*') {
+                let directory = fixed.rsplit_once('/').map_or("", |(directory, _)| directory);
+                starred.entry(directory).or_default().push((path, access));
+            }
+        }
+        Self { paths, starred }
+    }
+
+    pub fn covers(&self, path: &PathPattern, wanted: Access) -> bool {
+        let allows = |access: &BTreeSet<Access>| {
+            access.contains(&wanted) || (wanted == Access::Stat && access.contains(&Access::Read))
+        };
+        let above = path.as_str().match_indices('/').map(|(end, _)| &path.as_str()[..end]);
+        let mut starred = above.filter_map(|directory| self.starred.get(directory)).flatten();
+        self.paths.get(path).is_some_and(allows)
+            || starred.any(|(pattern, access)| allows(access) && pattern.covers(path))
+    }
+}
+
+impl Endpoint {
+    pub fn covers(&self, other: &Self) -> bool {
+        self.direction == other.direction
+            && match (&self.host, &other.host) {
+                (Host::Tcp(address, port), Host::Tcp(their_address, their_port))
+                | (Host::Udp(address, port), Host::Udp(their_address, their_port)) => {
+                    (address.is_none() || address == their_address)
+                        && (port.is_none() || port == their_port)
+                }
+                (mine, theirs) => mine == theirs,
+            }
+    }
+}
+
+fn each_access(paths: &Paths) -> impl Iterator<Item = (&PathPattern, Access)> {
+    paths.iter().flat_map(|(path, access)| access.iter().map(move |&access| (path, access)))
+}
+
+impl Program {
+    /// Every permission, the broadest kinds first.
+    pub fn grants(&self) -> impl Iterator<Item = Grant<'_>> {
+        let threads = || self.threads.iter();
+        let promises = threads().flat_map(|(name, thread)| {
+            thread.threadbox.iter().map(|&promise| Grant::Promise(name, promise))
+        });
+        let syscalls = threads().flat_map(|(name, thread)| {
+            thread.syscalls.iter().map(|&call| Grant::Syscall(name, call))
+        });
+        let rights = self
+            .descriptors
+            .iter()
+            .flat_map(|(name, rights)| rights.iter().map(|&right| Grant::Right(name, right)));
+        promises
+            .chain(self.pledge.iter().copied().map(Grant::Pledge))
+            .chain(self.network.iter().map(Grant::Network))
+            .chain(each_access(&self.paths).map(|(path, access)| Grant::Path(path, access)))
+            .chain(syscalls)
+            .chain(rights)
+            .chain(
+                each_access(&self.runtime.paths)
+                    .map(|(path, access)| Grant::RuntimePath(path, access)),
+            )
+            .chain(self.runtime.syscalls.iter().copied().map(Grant::RuntimeSyscall))
+    }
+
+    /// The permissions of `other` that this does not cover.
+    pub fn lacks<'a>(&self, other: &'a Self) -> Vec<Grant<'a>> {
+        let (paths, runtime_paths) =
+            (PathIndex::new(&self.paths), PathIndex::new(&self.runtime.paths));
+        let thread = |name: &str| self.threads.get(name);
+        let is_covered = |grant: &Grant| match *grant {
+            Grant::Pledge(promise) => self.pledge.contains(&promise),
+            Grant::Network(endpoint) => self.network.iter().any(|held| held.covers(endpoint)),
+            Grant::Path(path, access) => paths.covers(path, access),
+            Grant::Right(name, right) => {
+                self.descriptors.get(name).is_some_and(|held| held.contains(&right))
+            }
+            Grant::Promise(name, promise) => {
+                thread(name).is_some_and(|held| held.threadbox.contains(&promise))
+            }
+            Grant::Syscall(name, call) => {
+                thread(name).is_some_and(|held| held.syscalls.contains(&call))
+            }
+            Grant::RuntimePath(path, access) => {
+                runtime_paths.covers(path, access) || paths.covers(path, access)
+            }
+            Grant::RuntimeSyscall(call) => self.runtime.syscalls.contains(&call),
+        };
+        other.grants().filter(|grant| !is_covered(grant)).collect()
+    }
+}
+
+/// What one program needs beyond a policy.
+#[derive(Debug)]
+pub struct Growth<'a> {
+    pub program: &'a PathPattern,
+    pub is_new: bool,
+    pub grants: Vec<Grant<'a>>,
+}
+
+impl Policy {
+    /// What `other` allows that this does not.
+    pub fn lacks<'a>(&self, other: &'a Self) -> Vec<Growth<'a>> {
+        let growth = other.programs_in_order().map(|(path, wanted)| {
+            let held = self.programs.get(path);
+            let grants = held.map_or_else(|| wanted.grants().collect(), |held| held.lacks(wanted));
+            Growth { program: path, is_new: held.is_none(), grants }
+        });
+        growth.filter(|growth| growth.is_new || !growth.grants.is_empty()).collect()
+    }
+
+    /// Adds a new run's needs, less the paths and addresses that a wider entry already covers.
+    pub fn extend(&mut self, mut run: Self) {
+        for (path, wanted) in &mut run.programs {
+            let Some(held) = self.programs.get(path) else { continue };
+            let drop_covered = |wanted: &mut Paths, held: &Paths| {
+                let held = PathIndex::new(held);
+                wanted.retain(|path, access| {
+                    access.retain(|&access| !held.covers(path, access));
+                    !access.is_empty()
+                });
+            };
+            drop_covered(&mut wanted.paths, &held.paths);
+            drop_covered(&mut wanted.runtime.paths, &held.paths);
+            drop_covered(&mut wanted.runtime.paths, &held.runtime.paths);
+            wanted
+                .network
+                .retain(|endpoint| !held.network.iter().any(|held| held.covers(endpoint)));
+        }
+        self.merge(run);
+    }
+}

@@ -1,0 +1,111 @@
+//! The one policy, of which each mechanism's is a view.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+
+use crate::{Access, Endpoint, PathPattern, Pledge, Promise, Right, Syscall};
+
+pub type Paths = BTreeMap<PathPattern, BTreeSet<Access>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// Why the recording behind this policy is incomplete, if it is.
+    pub incomplete: BTreeSet<String>,
+    /// The programs that tb started. The rest were run by them.
+    pub launched: BTreeSet<PathPattern>,
+    pub programs: BTreeMap<PathPattern, Program>,
+}
+
+/// What one executable needs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Program {
+    pub pledge: BTreeSet<Pledge>,
+    /// Calls that no pledge promise allows.
+    pub beyond_pledge: BTreeSet<String>,
+    pub network: BTreeSet<Endpoint>,
+    pub paths: Paths,
+    pub descriptors: BTreeMap<String, BTreeSet<Right>>,
+    pub threads: BTreeMap<String, Thread>,
+    pub runtime: Runtime,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Thread {
+    pub threadbox: BTreeSet<Promise>,
+    pub syscalls: BTreeSet<Syscall>,
+}
+
+/// What the loader and libc need for themselves. It counts for a sandbox applied from outside,
+/// and not for one that the program applies.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Runtime {
+    /// Calls made before the executable's entry point.
+    pub syscalls: BTreeSet<Syscall>,
+    pub paths: Paths,
+}
+
+fn merge_maps<K: Ord, V: Default>(
+    into: &mut BTreeMap<K, V>,
+    from: BTreeMap<K, V>,
+    merge: impl Fn(&mut V, V),
+) {
+    if into.is_empty() {
+        *into = from;
+    } else {
+        from.into_iter().for_each(|(key, value)| merge(into.entry(key).or_default(), value));
+    }
+}
+
+impl Policy {
+    pub fn is_complete(&self) -> bool {
+        self.incomplete.is_empty()
+    }
+
+    /// The programs, with the launched ones first.
+    pub fn programs_in_order(&self) -> impl Iterator<Item = (&PathPattern, &Program)> {
+        let (launched, rest): (Vec<_>, Vec<_>) =
+            self.programs.iter().partition(|(path, _)| self.launched.contains(path));
+        launched.into_iter().chain(rest)
+    }
+
+    /// Makes this the union of itself and `other`.
+    pub fn merge(&mut self, other: Self) {
+        self.incomplete.extend(other.incomplete);
+        self.launched.extend(other.launched);
+        merge_maps(&mut self.programs, other.programs, Program::merge);
+    }
+}
+
+impl Program {
+    /// Every call that the program was seen to make, its loader's included.
+    pub fn syscalls(&self) -> BTreeSet<Syscall> {
+        let threads = self.threads.values().flat_map(|thread| &thread.syscalls);
+        threads.chain(&self.runtime.syscalls).copied().collect()
+    }
+
+    /// Every path, the runtime's included.
+    pub fn all_paths(&self) -> Paths {
+        let mut paths = self.paths.clone();
+        merge_maps(&mut paths, self.runtime.paths.clone(), BTreeSet::extend);
+        paths
+    }
+
+    fn merge(&mut self, other: Self) {
+        let Self { pledge, beyond_pledge, network, paths, descriptors, threads, runtime } = other;
+        self.pledge.extend(pledge);
+        self.beyond_pledge.extend(beyond_pledge);
+        self.network.extend(network);
+        merge_maps(&mut self.paths, paths, BTreeSet::extend);
+        merge_maps(&mut self.descriptors, descriptors, BTreeSet::extend);
+        merge_maps(&mut self.threads, threads, |thread, Thread { threadbox, syscalls }| {
+            thread.threadbox.extend(threadbox);
+            thread.syscalls.extend(syscalls);
+        });
+        self.runtime.syscalls.extend(runtime.syscalls);
+        merge_maps(&mut self.runtime.paths, runtime.paths, BTreeSet::extend);
+    }
+}

@@ -1,0 +1,61 @@
+//! The user behind `sudo`.
+
+use std::{
+    env,
+    ffi::{CString, OsString},
+    io,
+    path::PathBuf,
+};
+
+use nix::unistd::{self, Gid, Uid, User};
+
+/// The user who ran tb through `sudo`. The program runs as them, and tb's files are theirs.
+#[derive(Clone, Debug)]
+pub struct Invoker {
+    pub uid: Uid,
+    pub gid: Gid,
+    groups: Vec<Gid>,
+    account: Option<User>,
+}
+
+impl Invoker {
+    /// `None` unless tb is root through somebody else's `sudo`.
+    pub fn find() -> io::Result<Option<Self>> {
+        let id = |name| env::var(name).ok()?.parse::<u32>().ok();
+        let Some(uid) = id("SUDO_UID").filter(|&uid| uid != 0 && Uid::effective().is_root()) else {
+            return Ok(None);
+        };
+        let account = User::from_uid(uid.into())?;
+        let own_group = account.as_ref().map_or(Gid::from_raw(uid), |account| account.gid);
+        let gid = id("SUDO_GID").map_or(own_group, Gid::from_raw);
+        let groups = match &account {
+            Some(account) => unistd::getgrouplist(&CString::new(&*account.name)?, gid)?,
+            None => vec![gid],
+        };
+        Ok(Some(Self { uid: uid.into(), gid, groups, account }))
+    }
+
+    pub(crate) fn home(&self) -> Option<PathBuf> {
+        Some(self.account.as_ref()?.dir.clone())
+    }
+
+    /// Undoes what `sudo` did to the environment, as far as that can be known.
+    pub(crate) fn restore(&self, environment: &mut Vec<(OsString, OsString)>) {
+        const OF_ROOT: [&str; 5] = ["HOME", "USER", "LOGNAME", "SHELL", "MAIL"];
+        environment.retain(|(name, _)| {
+            !name.as_encoded_bytes().starts_with(b"SUDO_")
+                && !OF_ROOT.iter().any(|root| name == root)
+        });
+        if let Some(User { name, dir, shell, .. }) = self.account.clone() {
+            let values = [dir.into(), name.clone().into(), name.into(), shell.into()];
+            environment.extend(OF_ROOT.map(OsString::from).into_iter().zip(values));
+        }
+    }
+
+    /// Gives up root for good. It allocates nothing, so a forked child may call it.
+    pub(crate) fn assume(&self) -> nix::Result<()> {
+        unistd::setgroups(&self.groups)?;
+        unistd::setresgid(self.gid, self.gid, self.gid)?;
+        unistd::setresuid(self.uid, self.uid, self.uid)
+    }
+}

@@ -1,0 +1,205 @@
+//! Turns the probes' records into events. It mirrors the probes' two caches, so its own memory is
+//! bounded by theirs and by the number of distinct operations.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable, pod_read_unaligned};
+use foldhash::HashMap;
+use indexmap::IndexSet;
+use tb_abi::{
+    maps::{BUCKETS, DESCRIBED, Loss, Progress, Slot, WAYS, described_index},
+    spec::CALL_INDEXES,
+    wire::{Lifecycle, Sighting, kind},
+};
+use tb_policy::{
+    Syscall,
+    event::{Event, Gap, Operation, Origin, Outcome, Phase, Tally, ThreadId},
+};
+
+use super::describe::Description;
+use crate::{
+    Sink,
+    resolve::{Resolver, with_own_proc},
+    tree::{Task, Tree},
+};
+
+const GAPS: [(Loss, Gap); 4] = [
+    (Loss::RingFull, Gap::BufferFull),
+    (Loss::Unreadable, Gap::Unreadable),
+    (Loss::TooLong, Gap::PathTooLong),
+    (Loss::Untracked, Gap::Untracked),
+];
+
+/// Whose repeats a slot counts.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Owner {
+    key: u64,
+    first: u64,
+    thread: u32,
+    /// An index into the operations, doubled, plus 1 in the loader phase.
+    operation: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed(4))]
+struct Known {
+    hash: u64,
+    operation: u32,
+}
+
+pub(super) struct Decoder<'a> {
+    tree: Tree<'a>,
+    resolver: Resolver,
+    pids: HashMap<Task, [u32; 2]>,
+    operations: IndexSet<Arc<Operation>, foldhash::fast::RandomState>,
+    /// The latest two, since one CPU can rely on an entry while another replaces it.
+    described: Vec<[Known; 2]>,
+    owners: Vec<Owner>,
+    used_slots: Vec<u32>,
+    called: [bool; CALL_INDEXES],
+    position: u64,
+    has_lost_track: bool,
+}
+
+fn split<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
+    let (head, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((pod_read_unaligned(head), rest))
+}
+
+/// The position nearest to `known` that has the probes' 32 bits.
+fn widen(known: u64, low: u32) -> u64 {
+    known.saturating_add_signed((low.wrapping_sub(known as u32) as i32).into())
+}
+
+impl<'a> Decoder<'a> {
+    pub(super) fn new(sink: &'a mut dyn Sink) -> Self {
+        Self {
+            tree: Tree::new(sink),
+            resolver: Resolver::default(),
+            pids: HashMap::default(),
+            operations: IndexSet::default(),
+            described: bytemuck::zeroed_vec(DESCRIBED),
+            owners: bytemuck::zeroed_vec(BUCKETS * WAYS),
+            used_slots: Vec::new(),
+            called: [false; CALL_INDEXES],
+            position: 0,
+            has_lost_track: false,
+        }
+    }
+
+    pub(super) fn sink(&mut self) -> &mut dyn Sink {
+        self.tree.sink
+    }
+
+    pub(super) fn decode(&mut self, record: &[u8]) {
+        let decoded = match split(record) {
+            Some((kind::CALL | kind::LOADER_CALL | kind::EXEC, _)) => self.sighting(record),
+            _ => split(record).map(|(record, _)| self.lifecycle(record)),
+        };
+        self.has_lost_track |= decoded.is_none();
+    }
+
+    fn lifecycle(&mut self, Lifecycle { kind, thread: task, parent, pids, name }: Lifecycle) {
+        self.pids.insert(task, pids);
+        match kind {
+            kind::NEW_THREAD => self.tree.spawned(parent, task, Origin::Thread),
+            kind::NEW_PROCESS => self.tree.spawned(parent, task, Origin::Fork),
+            kind::NEW_WORKER => self.tree.worker_spawned(parent, task),
+            kind::RENAME => {
+                self.tree.renamed(task, name.split(|&byte| byte == 0).next().unwrap_or(&name))
+            }
+            _ => {
+                self.pids.remove(&task);
+                self.tree.exited(task);
+            }
+        }
+    }
+
+    fn intern(&mut self, operation: Operation) -> u32 {
+        self.operations.insert_full(operation.into()).0 as u32
+    }
+
+    fn sighting(&mut self, record: &[u8]) -> Option<()> {
+        let (sighting, rest): (Sighting, _) = split(record)?;
+        self.position = widen(self.position, sighting.position);
+        let cached = described_index(sighting.operation);
+        if let Some((call, text)) = split(rest) {
+            let description = Description { call, text };
+            let operation = match sighting.kind {
+                kind::EXEC => description.exec(&mut self.resolver),
+                _ => description.operation(&mut self.resolver),
+            };
+            let known = Known { hash: sighting.operation, operation: self.intern(operation) };
+            self.described[cached] = [known, self.described[cached][0]];
+        }
+        let known = self.described[cached]
+            .into_iter()
+            .find(|known| { known.hash } == sighting.operation)?;
+
+        let own = self.pids.get(&sighting.thread).map_or(&[][..], |pids| pids);
+        let index = match with_own_proc(&self.operations[known.operation as usize], own) {
+            Some(changed) => self.intern(changed),
+            None => known.operation,
+        };
+        let operation = &self.operations[index as usize];
+        self.called[operation.call.index()] = true;
+        if sighting.kind == kind::EXEC {
+            self.tree.executed(sighting.thread, operation, self.position);
+            return Some(());
+        }
+
+        let owner = Owner {
+            key: sighting.key,
+            first: self.position,
+            thread: self.tree.thread(sighting.thread)?.0,
+            operation: index * 2 + u32::from(sighting.kind == kind::LOADER_CALL),
+        };
+        self.report(owner, Tally::once(owner.first));
+        let former = std::mem::replace(self.owners.get_mut(sighting.slot as usize)?, owner);
+        if former.key == 0 {
+            self.used_slots.push(sighting.slot);
+        }
+        self.report_repeats(former, sighting.evicted);
+        Some(())
+    }
+
+    fn report(&mut self, owner: Owner, tally: Tally) {
+        let phase = if owner.operation % 2 == 1 { Phase::Loader } else { Phase::Program };
+        let operation = self.operations[owner.operation as usize / 2].clone();
+        self.tree.performed(ThreadId(owner.thread), phase, operation, tally);
+    }
+
+    fn report_repeats(&mut self, owner: Owner, slot: Slot) {
+        if slot.key == owner.key && slot.repeats > 0 {
+            let last = widen(self.position, slot.last).max(owner.first);
+            self.report(owner, Tally { count: slot.repeats.into(), first: owner.first, last });
+        }
+    }
+
+    /// Reports the repeats that the kernel still holds, and what was lost.
+    pub(super) fn finish(
+        mut self,
+        progress: &Progress,
+        skipped_runs: u64,
+        slot: impl Fn(usize) -> Slot,
+    ) {
+        for index in std::mem::take(&mut self.used_slots) {
+            self.report_repeats(self.owners[index as usize], slot(index as usize));
+        }
+        let lost = GAPS.into_iter().filter(|(loss, _)| progress.losses[*loss as usize] > 0);
+        let mut gaps: Vec<Gap> = lost.map(|(_, gap)| gap).collect();
+        if skipped_runs > 0 || (self.has_lost_track && gaps.is_empty()) {
+            gaps.push(Gap::Untracked);
+        }
+        gaps.into_iter().for_each(|gap| self.tree.sink.event(Event::Gap(gap)));
+
+        // Calls whose every record was lost, or that have yet to return, go to the first thread.
+        let unreported =
+            |call: &Syscall| progress.called[call.index()] != 0 && !self.called[call.index()];
+        for call in Syscall::all().filter(unreported) {
+            let operation = Operation::bare(call, Outcome::Unfinished).into();
+            self.tree.performed(ThreadId(0), Phase::Program, operation, Tally::once(self.position));
+        }
+    }
+}

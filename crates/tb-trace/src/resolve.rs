@@ -1,0 +1,159 @@
+//! Resolves a path that a program named, as the kernel did.
+
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+};
+
+use foldhash::HashMap;
+use tb_policy::{event::Operation, signature::Usage};
+
+/// The kernel's own limit.
+const MAX_LINKS: u32 = 40;
+const MAX_CACHED: usize = 1 << 14;
+
+/// Follows symbolic links. It runs shortly after the call, so it remembers the links that the
+/// traced tree made, which may be gone again by then.
+#[derive(Default)]
+pub(crate) struct Resolver {
+    made: HashMap<PathBuf, Vec<u8>>,
+    /// For each directory on a path so far: its contents, if it is a link.
+    directories: HashMap<PathBuf, Option<Vec<u8>>>,
+}
+
+fn read_link(path: &Path) -> Option<Vec<u8>> {
+    // What links in /proc lead to depends on who looks.
+    let is_own_view = path.starts_with("/proc");
+    (!is_own_view).then(|| path.read_link().ok())?.map(|link| link.into_os_string().into_vec())
+}
+
+impl Resolver {
+    /// Resolves `text` from the directory `start`, which for an absolute path is the caller's root.
+    pub(crate) fn resolve(&mut self, start: &Path, text: &[u8], follow_last: bool) -> PathBuf {
+        let root = if text.starts_with(b"/") { start } else { Path::new("/") };
+        let mut path = PathBuf::with_capacity(start.as_os_str().len() + 1 + text.len());
+        path.push(start);
+        self.walk(root, &mut path, text, follow_last, &mut 0);
+        path
+    }
+
+    fn walk(
+        &mut self,
+        root: &Path,
+        path: &mut PathBuf,
+        text: &[u8],
+        follow_last: bool,
+        links: &mut u32,
+    ) {
+        let mut names = text.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).peekable();
+        while let Some(name) = names.next() {
+            match name {
+                b"." => {}
+                b".." if path == root => {}
+                b".." => drop(path.pop()),
+                _ => {
+                    path.push(OsStr::from_bytes(name));
+                    let link = match names.peek() {
+                        Some(_) => self.directory_link(path),
+                        None if follow_last => {
+                            self.made.get(path).cloned().or_else(|| read_link(path))
+                        }
+                        None => None,
+                    };
+                    if let Some(link) = link.filter(|_| *links < MAX_LINKS) {
+                        *links += 1;
+                        path.pop();
+                        if link.starts_with(b"/") {
+                            root.clone_into(path);
+                        }
+                        self.walk(root, path, &link, true, links);
+                    }
+                }
+            }
+        }
+    }
+
+    fn directory_link(&mut self, path: &Path) -> Option<Vec<u8>> {
+        if let Some(link) = self.made.get(path) {
+            return Some(link.clone());
+        }
+        if let Some(known) = self.directories.get(path) {
+            return known.clone();
+        }
+        if self.directories.len() == MAX_CACHED {
+            self.directories.clear();
+        }
+        self.directories.entry(path.to_owned()).or_insert(read_link(path)).clone()
+    }
+
+    /// Takes in what an operation did to links. `link_text` is a new link's contents.
+    pub(crate) fn note(&mut self, operation: &Operation, link_text: &[u8]) {
+        let mut contents = operation.name().starts_with("symlink").then(|| link_text.to_vec());
+        for (path, usage) in operation.paths().filter(|_| operation.succeeded()) {
+            if matches!(usage, Usage::Create | Usage::Remove | Usage::RenameFrom | Usage::RenameTo)
+            {
+                self.directories.remove(path);
+                let old = self.made.remove(path);
+                match usage {
+                    Usage::RenameFrom => contents = old,
+                    _ => self.made.extend(contents.take().map(|link| (path.to_owned(), link))),
+                }
+            }
+        }
+    }
+}
+
+fn own_proc_path(path: &Path, own: &[u32]) -> Option<PathBuf> {
+    let mut names = path.strip_prefix("/proc").ok()?.iter();
+    let pid = names.next()?.to_str()?.parse().ok()?;
+    own.contains(&pid).then(|| Path::new("/proc/self").iter().chain(names).collect())
+}
+
+/// The operation with `/proc/self` for the `/proc` directory of a process with the `own` ids, if
+/// that changes it.
+pub(crate) fn with_own_proc(operation: &Operation, own: &[u32]) -> Option<Operation> {
+    operation.files().find_map(|path| own_proc_path(path, own))?;
+    let mut changed = operation.clone();
+    for path in changed.files_mut() {
+        if let Some(own) = own_proc_path(path, own) {
+            *path = own;
+        }
+    }
+    Some(changed)
+}
+
+#[cfg(test)]
+mod tests {
+    use tb_policy::{
+        Syscall,
+        event::{Outcome, Target},
+    };
+
+    use super::*;
+
+    #[test]
+    fn links_are_followed_as_the_kernel_follows_them() {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().canonicalize().unwrap();
+        std::fs::create_dir_all(top.join("a/b")).unwrap();
+        for (link, contents) in [("deep", "a/b"), ("rooted", "/a"), ("loop", "loop")] {
+            std::os::unix::fs::symlink(contents, top.join(link)).unwrap();
+        }
+        let mut resolver = Resolver::default();
+        assert_eq!(resolver.resolve(&top, b"deep/../x", true), top.join("a/x"));
+        assert_eq!(resolver.resolve(&top, b"./deep", false), top.join("deep"));
+        assert_eq!(resolver.resolve(&top, b"deep", true), top.join("a/b"));
+        assert_eq!(resolver.resolve(&top, b"/../rooted/b", true), top.join("a/b"));
+        assert_eq!(resolver.resolve(&top, b"loop", true), top.join("loop"));
+
+        let on_link = |call| Operation {
+            targets: vec![Target::Path(top.join("gone"), None)],
+            ..Operation::bare(Syscall::named(call), Outcome::Succeeded)
+        };
+        resolver.note(&on_link("symlink"), b"a");
+        assert_eq!(resolver.resolve(&top, b"gone/b", false), top.join("a/b"));
+        resolver.note(&on_link("unlink"), b"");
+        assert_eq!(resolver.resolve(&top, b"gone/b", false), top.join("gone/b"));
+    }
+}

@@ -1,0 +1,165 @@
+//! The probes' maps.
+
+use core::ptr;
+
+use aya_ebpf::{
+    bindings::{
+        BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, BPF_RB_AVAIL_DATA,
+        BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, bpf_map_type::BPF_MAP_TYPE_TASK_STORAGE,
+    },
+    btf_maps::{Array, PerCpuArray, RingBuf},
+    helpers::generated as helpers,
+    macros::btf_map,
+};
+use tb_abi::{
+    maps::{BUCKETS, Bucket, DESCRIBED, Loss, Shared, Thread, described_index, phase},
+    spec::{CALL_INDEXES, Spec, call_index},
+};
+
+use crate::{
+    kernel::{Typed, add},
+    scratch::Scratch,
+};
+
+/// A task-storage map, for which aya has no type.
+#[repr(C)]
+pub(crate) struct TaskStorage<T> {
+    r#type: *const [i32; BPF_MAP_TYPE_TASK_STORAGE as usize],
+    key: *const i32,
+    value: *const T,
+    max_entries: *const [i32; 0],
+    map_flags: *const [i32; BPF_F_NO_PREALLOC as usize],
+}
+
+// SAFETY: the pointers only describe the map to the loader, and are never read.
+unsafe impl<T> Sync for TaskStorage<T> {}
+
+impl<T> TaskStorage<T> {
+    const fn new() -> Self {
+        Self {
+            r#type: ptr::null(),
+            key: ptr::null(),
+            value: ptr::null(),
+            max_entries: ptr::null(),
+            map_flags: ptr::null(),
+        }
+    }
+
+    #[inline(always)]
+    fn lookup(&self, task: Typed, flags: u32) -> Option<&'static mut T> {
+        let map = ptr::from_ref(self).cast_mut().cast();
+        // SAFETY: the helper returns null or a `T` that outlives the running program.
+        unsafe {
+            helpers::bpf_task_storage_get(map, task.0.cast(), ptr::null_mut(), flags.into())
+                .cast::<T>()
+                .as_mut()
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self, task: Typed) -> Option<&'static mut T> {
+        self.lookup(task, 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn create(&self, task: Typed) -> Option<&'static mut T> {
+        self.lookup(task, BPF_LOCAL_STORAGE_GET_F_CREATE)
+    }
+}
+
+const MAPPED: usize = BPF_F_MMAPABLE as usize;
+
+#[btf_map]
+pub(crate) static THREADS: TaskStorage<Thread> = TaskStorage::new();
+/// LSM hooks can be preempted by themselves, so their scratch space cannot be the CPU's.
+#[btf_map]
+pub(crate) static HOOK_SCRATCH: TaskStorage<Scratch> = TaskStorage::new();
+#[btf_map]
+static SCRATCH: PerCpuArray<Scratch, 4> = PerCpuArray::new();
+#[btf_map]
+static SHARED: Array<Shared, 1, MAPPED> = Array::new();
+#[btf_map]
+static SEEN: Array<Bucket, BUCKETS, MAPPED> = Array::new();
+#[btf_map]
+static OPERATIONS: Array<u64, DESCRIBED> = Array::new();
+/// The loader sets the size.
+#[btf_map]
+static RECORDS: RingBuf<u8, 4096> = RingBuf::new();
+
+/// One tracepoint can fire while another's probe is preempted, so each has its own scratch space.
+pub(crate) enum Probe {
+    Return,
+    Sleep,
+    Exec,
+    Exit,
+}
+
+#[inline(always)]
+fn entry<T>(value: Option<*mut T>) -> Option<&'static mut T> {
+    // SAFETY: array entries outlive the program. CPUs race only on words that tolerate it.
+    value.map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub(crate) fn scratch(probe: Probe) -> Option<&'static mut Scratch> {
+    entry(SCRATCH.get_ptr_mut(probe as u32))
+}
+
+#[inline(always)]
+pub(crate) fn shared() -> Option<&'static mut Shared> {
+    entry(SHARED.get_ptr_mut(0))
+}
+
+#[inline(always)]
+pub(crate) fn bucket(index: u32) -> Option<&'static mut Bucket> {
+    entry(SEEN.get_ptr_mut(index))
+}
+
+#[inline(always)]
+pub(crate) fn described(operation: u64) -> Option<&'static mut u64> {
+    entry(OPERATIONS.get_ptr_mut(described_index(operation) as u32))
+}
+
+/// The state of `task`, if it is being recorded.
+#[inline(always)]
+pub(crate) fn recorded(task: Typed) -> Option<&'static mut Thread> {
+    THREADS.get(task).filter(|thread| thread.phase != phase::IDLE)
+}
+
+#[inline(always)]
+pub(crate) fn index_of(number: u32) -> usize {
+    core::hint::black_box(call_index(number)) % CALL_INDEXES
+}
+
+#[inline(always)]
+pub(crate) fn spec(number: u32) -> Option<&'static Spec> {
+    Some(&shared()?.specs[index_of(number)])
+}
+
+#[inline(always)]
+pub(crate) fn lose(loss: Loss) {
+    if let Some(shared) = shared() {
+        add(&mut shared.progress.losses[loss as usize], 1);
+    }
+}
+
+/// Puts the first `size` bytes of `record` in the ring. Waking user space costs more than a
+/// record, so it polls, and is woken only for a backlog.
+#[inline(always)]
+pub(crate) fn send<T>(record: &T, size: usize) -> bool {
+    let ring = ptr::from_ref(&RECORDS).cast_mut().cast();
+    let wake_at = shared().map_or(0, |shared| shared.wake_at);
+    // SAFETY: `ring` is a ring buffer, and the verifier checks `size` against `record`.
+    let sent = 0
+        == unsafe {
+            let backlog = helpers::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into());
+            let crosses_mark = u64::from(wake_at).wrapping_sub(backlog) <= size as u64 + 16;
+            let flags = if crosses_mark { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+            let record = ptr::from_ref(record).cast_mut().cast();
+            helpers::bpf_ringbuf_output(ring, record, size as u64, flags.into())
+        };
+    if !sent {
+        lose(Loss::RingFull);
+    }
+    sent
+}

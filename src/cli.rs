@@ -1,0 +1,125 @@
+//! The command line.
+
+use std::{ffi::OsString, path::PathBuf};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+pub(crate) const DEFAULT_POLICY: &str = "tb.toml";
+
+/// Find out what each thread of a program needs, and keep the answer true.
+#[derive(Parser)]
+#[command(version, after_help = "Start with:  sudo tb learn -- ./app")]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a program, record what it does, and write its policy
+    Learn(Learn),
+    /// Print a policy, for a person or a program
+    Show(Show),
+    /// Write the union of several policies
+    Merge(Merge),
+}
+
+#[derive(Args)]
+pub(crate) struct PolicyOption {
+    /// The policy file
+    #[arg(short = 'p', long = "policy", value_name = "FILE", default_value = DEFAULT_POLICY)]
+    pub(crate) path: PathBuf,
+}
+
+#[derive(Args)]
+pub(crate) struct Learn {
+    #[command(flatten)]
+    pub(crate) policy: PolicyOption,
+    /// Start afresh, and do not extend the policy that is there
+    #[arg(long)]
+    pub(crate) replace: bool,
+    #[command(flatten)]
+    pub(crate) recording: Recording,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Recording")]
+pub(crate) struct Recording {
+    /// How to record
+    #[arg(long, value_enum, default_value_t = Backend::Auto)]
+    pub(crate) backend: Backend,
+    /// Under sudo, run the program as root and not as you
+    #[arg(long)]
+    pub(crate) as_root: bool,
+    /// Let the program use io_uring, whose work only BPF LSM hooks can record
+    #[arg(long)]
+    pub(crate) allow_io_uring: bool,
+    /// When to add BPF LSM hooks to the tracepoints
+    #[arg(long, value_enum, value_name = "WHEN", default_value_t = Lsm::Auto)]
+    pub(crate) lsm: Lsm,
+    /// The kernel's event buffer, from 4K to 1G
+    #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = buffer_size)]
+    pub(crate) buffer_size: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Backend {
+    Auto,
+    Ebpf,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Lsm {
+    /// Where they work, if io_uring is allowed
+    Auto,
+    /// Fail where they do not work
+    Always,
+    Never,
+}
+
+#[derive(Args)]
+pub(crate) struct Show {
+    #[command(flatten)]
+    pub(crate) policy: PolicyOption,
+    /// Only this mechanism's policy, in full
+    #[arg(long = "as", value_enum, value_name = "MECHANISM", ignore_case = true)]
+    pub(crate) mechanism: Option<Mechanism>,
+    /// Every mechanism's policy, as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Mechanism {
+    Seccomp,
+    /// With its unveil list
+    #[value(alias = "unveil")]
+    Pledge,
+    Capsicum,
+    Threadbox,
+}
+
+#[derive(Args)]
+pub(crate) struct Merge {
+    /// The policies to join
+    #[arg(required = true, value_name = "POLICY")]
+    pub(crate) inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    pub(crate) output: PolicyOption,
+}
+
+fn buffer_size(text: &str) -> Result<u32, String> {
+    let upper = text.to_ascii_uppercase();
+    let unit = [("K", 10), ("M", 20), ("G", 30)]
+        .into_iter()
+        .find_map(|(unit, shift)| Some((upper.strip_suffix(unit)?, shift)));
+    let (digits, shift) = unit.unwrap_or((&upper, 0));
+    let bytes = digits.parse::<u32>().ok().map(|number| u64::from(number) << shift);
+    match bytes {
+        Some(bytes @ 0x1000..=0x4000_0000) => Ok(bytes.next_power_of_two() as u32),
+        _ => Err("expected a size from 4K to 1G, such as 64M".into()),
+    }
+}

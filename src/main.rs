@@ -1,0 +1,55 @@
+//! The `tb` command: arguments, wiring and exit codes.
+
+mod cli;
+mod json;
+mod learn;
+mod merge;
+mod show;
+mod store;
+mod summary;
+mod terminal;
+
+use std::{io, process::ExitCode};
+
+use clap::Parser;
+use tb_supervisor::LaunchError;
+
+use crate::cli::{Cli, Command};
+
+/// tb itself failed, in a command whose status is otherwise the program's.
+const FAILED_AROUND_PROGRAM: u8 = 125;
+const FAILED: u8 = 2;
+
+fn failure_code(command: Option<&str>) -> u8 {
+    if command == Some("learn") { FAILED_AROUND_PROGRAM } else { FAILED }
+}
+
+fn run(command: Command) -> anyhow::Result<u8> {
+    match command {
+        Command::Learn(arguments) => learn::run(arguments),
+        Command::Show(arguments) => show::run(&arguments).map(|()| 0),
+        Command::Merge(arguments) => merge::run(&arguments).map(|()| 0),
+    }
+}
+
+fn main() -> ExitCode {
+    let failed = failure_code(std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()));
+    let code = match Cli::try_parse() {
+        Ok(cli) => run(cli.command).unwrap_or_else(|error| {
+            // Whoever was reading has seen enough.
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+            {
+                return 0;
+            }
+            terminal::error(format_args!("{error:#}"));
+            error.downcast_ref().map_or(failed, LaunchError::code)
+        }),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() { failed } else { 0 }
+        }
+    };
+    code.into()
+}

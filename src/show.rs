@@ -1,0 +1,152 @@
+//! `tb show`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use tb_learn::{implied::implied_by, unveil::unveils};
+use tb_policy::{PathPattern, Paths, Policy, Program, Syscall, Thread, text::Printable};
+
+use crate::{
+    cli::{Mechanism, Show},
+    json, store,
+    terminal::{BOLD, DIM, WARNING, counted, joined, table, wrapped},
+};
+
+pub(crate) fn heading(
+    out: &mut dyn Write,
+    path: &PathPattern,
+    program: &Program,
+) -> io::Result<()> {
+    let sizes = [
+        counted(program.syscalls().len(), "syscall"),
+        counted(program.paths.len(), "path"),
+        counted(program.descriptors.len(), "descriptor"),
+    ];
+    writeln!(out, "{BOLD}{}{BOLD:#}  {DIM}{}{DIM:#}", Printable(path), sizes.join(", "))
+}
+
+pub(crate) fn promises(thread: &Thread) -> String {
+    if thread.threadbox.is_empty() { "(none)".to_owned() } else { joined(&thread.threadbox) }
+}
+
+pub(crate) fn pledge_line(out: &mut dyn Write, program: &Program) -> io::Result<()> {
+    writeln!(out, "  pledge \"{}\"", joined(&program.pledge))?;
+    if program.beyond_pledge.is_empty() {
+        return Ok(());
+    }
+    writeln!(
+        out,
+        "  {WARNING}no pledge promise allows:{WARNING:#} {}",
+        Printable(joined(&program.beyond_pledge))
+    )
+}
+
+fn section(out: &mut dyn Write, title: &str) -> io::Result<()> {
+    writeln!(out, "\n {BOLD}{title}{BOLD:#}")
+}
+
+fn threadbox(out: &mut dyn Write, program: &Program) -> io::Result<()> {
+    section(out, "Threadbox")?;
+    table(out, None, program.threads.iter().map(|(name, thread)| [name.clone(), promises(thread)]))
+}
+
+fn pledge(out: &mut dyn Write, program: &Program) -> io::Result<()> {
+    section(out, "pledge and unveil")?;
+    pledge_line(out, program)?;
+    table(
+        out,
+        None,
+        unveils(program).map(|(path, letters)| ["unveil".to_owned(), letters, path.to_string()]),
+    )
+}
+
+fn capsicum(out: &mut dyn Write, program: &Program) -> io::Result<()> {
+    section(out, "Capsicum")?;
+    let rows = program.descriptors.iter().map(|(name, rights)| {
+        [name.clone(), if rights.is_empty() { "(none)".to_owned() } else { joined(rights) }]
+    });
+    table(out, None, rows)
+}
+
+fn seccomp(out: &mut dyn Write, program: &Program, in_full: bool) -> io::Result<()> {
+    section(out, "seccomp")?;
+    let observed = program.syscalls();
+    wrapped(out, 2, &observed)?;
+    if observed.contains(&Syscall::named("io_uring_setup")) {
+        writeln!(
+            out,
+            "  {WARNING}io_uring is allowed, and its work goes round this filter.{WARNING:#}"
+        )?;
+    }
+    if !in_full {
+        return Ok(());
+    }
+    section(out, "implied")?;
+    table(
+        out,
+        None,
+        implied_by(&observed)
+            .into_iter()
+            .map(|(call, reason)| [call.to_string(), reason.to_owned()]),
+    )?;
+    for (name, thread) in &program.threads {
+        section(out, &format!("thread {}", Printable(name)))?;
+        wrapped(out, 2, &thread.syscalls)?;
+    }
+    section(out, "loader")?;
+    wrapped(out, 2, &program.runtime.syscalls)
+}
+
+fn paths(out: &mut dyn Write, title: &str, paths: &Paths) -> io::Result<()> {
+    if paths.is_empty() {
+        return Ok(());
+    }
+    section(out, title)?;
+    table(out, None, paths.iter().map(|(path, access)| [joined(access), path.to_string()]))
+}
+
+fn overview(out: &mut dyn Write, program: &Program) -> io::Result<()> {
+    threadbox(out, program)?;
+    section(out, "pledge")?;
+    pledge_line(out, program)?;
+    paths(out, "paths", &program.paths)?;
+    if !program.network.is_empty() {
+        section(out, "network")?;
+        table(out, None, program.network.iter().map(|endpoint| [endpoint.to_string()]))?;
+    }
+    capsicum(out, program)?;
+    seccomp(out, program, false)?;
+    paths(out, "paths of the loader and libc", &program.runtime.paths)
+}
+
+fn print(out: &mut dyn Write, policy: &Policy, mechanism: Option<Mechanism>) -> io::Result<()> {
+    for reason in &policy.incomplete {
+        writeln!(out, "{WARNING}This policy is incomplete:{WARNING:#} {}.\n", Printable(reason))?;
+    }
+    for (index, (path, program)) in policy.programs_in_order().enumerate() {
+        if index > 0 {
+            writeln!(out)?;
+        }
+        heading(out, path, program)?;
+        match mechanism {
+            None => overview(out, program),
+            Some(Mechanism::Seccomp) => seccomp(out, program, true),
+            Some(Mechanism::Pledge) => pledge(out, program),
+            Some(Mechanism::Capsicum) => capsicum(out, program),
+            Some(Mechanism::Threadbox) => threadbox(out, program),
+        }?;
+    }
+    Ok(())
+}
+
+pub(crate) fn run(arguments: &Show) -> Result<()> {
+    let (policy, _) = store::read(&arguments.policy.path)?;
+    let mut text = Vec::new();
+    if arguments.json {
+        serde_json::to_writer_pretty(&mut text, &json::Report::of(&policy))?;
+        text.push(b'\n');
+    } else {
+        print(&mut text, &policy, arguments.mechanism)?;
+    }
+    Ok(anstream::stdout().write_all(&text)?)
+}

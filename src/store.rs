@@ -1,0 +1,135 @@
+//! Policy files on disk. A write is atomic, and keeps the file's comments, owner and mode.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Read, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::{AccessFlags, eaccess};
+use tb_policy::{Policy, file};
+use tb_supervisor::Invoker;
+
+use crate::terminal::shown;
+
+/// The text of a policy file, or `None` if there is no such file.
+fn read_text(path: &Path) -> Result<Option<String>> {
+    let mut text = String::new();
+    let read =
+        File::open(path).and_then(|file| file.take(file::MAX_BYTES + 1).read_to_string(&mut text));
+    match read {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            bail!("{} is not UTF-8 text; save it as UTF-8", shown(path))
+        }
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", shown(path))),
+        Ok(size) if size as u64 > file::MAX_BYTES => {
+            bail!("{} is over {} MiB, the limit for a policy", shown(path), file::MAX_BYTES >> 20)
+        }
+        Ok(_) => Ok(Some(text)),
+    }
+}
+
+fn parse(path: &Path, text: &str) -> Result<Policy> {
+    file::parse(text).with_context(|| shown(path).to_string())
+}
+
+/// A policy that must exist, with its text.
+pub(crate) fn read(path: &Path) -> Result<(Policy, String)> {
+    let Some(text) = read_text(path)? else {
+        bail!(
+            "there is no policy at {}; make one with `tb learn -- ./app`, or name one with -p",
+            shown(path)
+        );
+    };
+    Ok((parse(path, &text)?, text))
+}
+
+/// A policy file that is to be written.
+pub(crate) struct Destination {
+    /// As the user gave it.
+    pub(crate) name: PathBuf,
+    /// With links followed, so that a link stays a link.
+    resolved: PathBuf,
+    owner: Option<(u32, u32)>,
+}
+
+/// What a [`Destination`] holds now.
+pub(crate) struct Existing {
+    pub(crate) policy: Option<Policy>,
+    pub(crate) text: String,
+}
+
+impl Destination {
+    /// Checks now, and not after a long run, that the file can be written.
+    pub(crate) fn new(name: &Path, invoker: Option<&Invoker>) -> Result<Self> {
+        let cannot = || format!("cannot write {}", shown(name));
+        let resolved =
+            name.canonicalize().or_else(|_| std::path::absolute(name)).with_context(cannot)?;
+        if resolved.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+            bail!("{}: it is not a regular file; name one with -p", cannot());
+        }
+        let owner = invoker.map(|user| (user.uid.as_raw(), user.gid.as_raw()));
+        let destination = Self { name: name.to_owned(), resolved, owner };
+        if let Err(errno) = eaccess(destination.directory(), AccessFlags::W_OK) {
+            bail!(
+                "{}: {}: {}; name another file with -p",
+                cannot(),
+                shown(destination.directory()),
+                errno.desc()
+            );
+        }
+        Ok(destination)
+    }
+
+    fn directory(&self) -> &Path {
+        self.resolved.parent().unwrap_or(Path::new("/"))
+    }
+
+    /// The file beside this one that has `label` before its extension.
+    pub(crate) fn beside(&self, label: &str) -> Self {
+        let name = self.name.with_extension(format!("{label}.toml"));
+        Self { resolved: Path::new(".").join(&name), name, owner: self.owner }
+    }
+
+    /// Makes other runs of tb wait, until the result is dropped, before they update the file.
+    /// Some file systems have no locks; a write is atomic even there.
+    pub(crate) fn lock(&self) -> Option<File> {
+        File::open(self.directory()).ok().filter(|directory| directory.lock().is_ok())
+    }
+
+    /// An empty file, such as `mktemp` makes, counts as none.
+    pub(crate) fn read(&self) -> Result<Existing> {
+        let text = read_text(&self.resolved)?.unwrap_or_default();
+        let policy = (!text.trim().is_empty()).then(|| parse(&self.name, &text)).transpose()?;
+        Ok(Existing { policy, text })
+    }
+
+    /// Writes `policy` with the comments of the `previous` texts.
+    pub(crate) fn write(&self, policy: &Policy, previous: &[String]) -> Result<()> {
+        self.replace(&file::render(policy, previous))
+            .with_context(|| format!("cannot write {}", shown(&self.name)))
+    }
+
+    fn replace(&self, text: &str) -> io::Result<()> {
+        let mut builder = tempfile::Builder::new();
+        let mut new = builder
+            .prefix(".tb-")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(self.directory())?;
+        let old = fs::metadata(&self.resolved).ok();
+        if let Some((uid, gid)) = old.as_ref().map(|old| (old.uid(), old.gid())).or(self.owner) {
+            // Only root may give a file away, and for others it is theirs already.
+            let _ = fchown(&new, Some(uid), Some(gid));
+        }
+        if let Some(old) = old {
+            new.as_file().set_permissions(old.permissions())?;
+        }
+        new.write_all(text.as_bytes())?;
+        new.as_file().sync_data()?;
+        new.persist(&self.resolved)?;
+        Ok(())
+    }
+}

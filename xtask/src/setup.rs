@@ -1,0 +1,75 @@
+//! Installs tools: Debian's packages with apt, and the rest in a cache directory.
+
+use std::{env, path::PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::{guest, probes};
+
+/// A command or file that shows that a package's job is done, and the package.
+const PACKAGES: &[(&str, &str)] = &[
+    ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
+    ("/usr/lib/llvm-22/include/llvm", "llvm-22-dev"),
+    ("/usr/bin/busybox", "busybox-static"),
+    ("/usr/bin/python3", "python3"),
+    ("/usr/sbin/modprobe", "kmod"),
+    ("/usr/sbin/nginx", "nginx-light"),
+    ("/usr/bin/time", "time"),
+    ("bpftrace", "bpftrace"),
+    ("cpio", "cpio"),
+    ("gcc", "build-essential"),
+    ("git", "git"),
+    ("go", "golang-go"),
+    ("javac", "default-jdk-headless"),
+    ("make", "make"),
+    ("qemu-system-x86_64", "qemu-system-x86"),
+    ("redis-server", "redis-server"),
+    ("strace", "strace"),
+    ("sudo", "sudo"),
+    ("xz", "xz-utils"),
+];
+
+/// Where tools and kernels are kept between checkouts.
+pub(crate) fn cache() -> Result<PathBuf> {
+    let home = || env::home_dir().map(|home| home.join(".cache"));
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
+    Ok(base.context("set HOME or XDG_CACHE_HOME")?.join("tb-xtask"))
+}
+
+pub(crate) fn has(tool: &str) -> bool {
+    // Joining an absolute path yields that path.
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .any(|directory| directory.join(tool).exists())
+}
+
+/// What to put before a command that needs root.
+pub(crate) fn as_root(shell: &Shell) -> Result<Option<&'static str>> {
+    Ok((cmd!(shell, "id -u").read()? != "0").then_some("sudo"))
+}
+
+pub(crate) fn update_apt(shell: &Shell) -> Result<()> {
+    let sudo = as_root(shell)?;
+    Ok(cmd!(shell, "env {sudo...} apt-get update -qq").run()?)
+}
+
+pub(crate) fn packages(shell: &Shell) -> Result<()> {
+    let missing: Vec<&str> =
+        PACKAGES.iter().filter(|(sign, _)| !has(sign)).map(|(_, package)| *package).collect();
+    if !missing.is_empty() {
+        update_apt(shell)?;
+        let sudo = as_root(shell)?;
+        let install = cmd!(
+            shell,
+            "env {sudo...} env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends {missing...}"
+        );
+        install.run().context("the tests' tools are installed with apt, as on Debian 12")?;
+    }
+    Ok(())
+}
+
+pub(crate) fn everything(shell: &Shell) -> Result<()> {
+    packages(shell)?;
+    probes::Toolchain::install(shell)?;
+    guest::SERIES.into_iter().try_for_each(|series| guest::kernel(shell, series).map(drop))
+}

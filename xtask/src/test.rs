@@ -1,0 +1,24 @@
+//! Everything that CI runs.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{guest, probes, setup};
+
+pub(crate) fn run(shell: &Shell) -> Result<()> {
+    setup::everything(shell)?;
+    cmd!(shell, "cargo fmt --all --check").run()?;
+    cmd!(shell, "cargo clippy -q --locked --workspace --all-targets --test guest -- -Dwarnings")
+        .run()?;
+    probes::lint(shell)?;
+    probes::build(shell, true)?;
+
+    let mut tests = cmd!(shell, "cargo test --locked --workspace --no-fail-fast");
+    if let Some(sudo) = setup::as_root(shell)? {
+        // Loading eBPF needs root. Building does not.
+        let runner = format!("{sudo} --preserve-env --preserve-env=PATH");
+        tests = tests.env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER", runner);
+    }
+    tests.run()?;
+    guest::run(shell, None, None)
+}
