@@ -97,6 +97,8 @@ pub(crate) fn run(arguments: Learn) -> Result<u8> {
     let mut collector = Collector::default();
     let ending = record(&launch, &recording, allow_io_uring, &mut collector)?;
     let learned: Learned = collector.0.learn();
+    // Freeing a large recording piece by piece takes longer than exiting.
+    std::mem::forget(collector);
     let saved = save(&learned.policy, &destination, replace)?;
     // The policy is safe, whatever has become of stderr.
     let _ = summary::print(&learned, ending, &saved, &destination.name);

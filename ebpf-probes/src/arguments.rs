@@ -27,11 +27,10 @@ fn pointed_to<T: bytemuck::Pod>(scratch: &mut Scratch, address: u64) -> Option<T
 }
 
 checked_once! {
-    fn note_value(scratch, &mut thread; index: u32) {
+    fn note_derived_value(scratch, &mut thread; index: u32) {
         let spec = *scratch.spec.values.get(index as usize)?;
         let argument = scratch.argument(spec.argument);
         let value = match spec.kind {
-            value::BITS => argument as u32 & spec.mask,
             value::PRESENT => u32::from(argument != 0),
             value::POINTED_BITS => pointed_to::<u32>(scratch, argument)? & spec.mask,
             value::WHOM => match argument as u32 {
@@ -123,10 +122,14 @@ fn note_operand<const ASLEEP: bool>(scratch: &mut Scratch, thread: &mut Thread, 
 #[inline(always)]
 pub(crate) fn note_arguments<const ASLEEP: bool>(scratch: &mut Scratch, thread: &mut Thread) {
     for index in 0..3 {
-        if opaque(&scratch.spec.values[index].kind) == value::NONE {
-            break;
+        let spec = scratch.spec.values[index];
+        match spec.kind {
+            value::NONE => break,
+            value::BITS => {
+                scratch.set_value(index, scratch.argument(spec.argument) as u32 & spec.mask)
+            }
+            _ => note_derived_value(scratch, thread, index as u32),
         }
-        note_value(scratch, thread, index as u32);
     }
     note_operand::<ASLEEP>(scratch, thread, 0);
     note_operand::<ASLEEP>(scratch, thread, 1);

@@ -77,18 +77,12 @@ fn call_returned(
             report_each_item(scratch, thread);
             return None;
         }
-        note_returned(scratch, thread);
-    }
-    report(scratch, thread)
-}
-
-checked_once! {
-    fn note_returned(scratch, &mut thread) {
         note_arguments::<false>(scratch, thread);
-        if scratch.spec.effect != effect::NONE && scratch.succeeded() {
+        if spec.effect != effect::NONE && scratch.succeeded() {
             follow_streams(scratch, thread);
         }
     }
+    report(scratch, thread)
 }
 
 checked_once! {
@@ -111,7 +105,7 @@ checked_once! {
                 note_descriptor(scratch, thread, 2, index);
             }
             _ => {
-                note_returned(scratch, thread);
+                note_arguments::<false>(scratch, thread);
                 scratch.arguments[1] += MMSGHDR_SIZE;
             }
         }
@@ -119,30 +113,29 @@ checked_once! {
     }
 }
 
-checked_once! {
-    /// Reports a call that acts on a list, once for each item.
-    fn report_each_item(scratch, &mut thread) {
-        extern "C" fn step(index: u32, state: &mut &mut (&mut Scratch, &mut Thread)) -> Step {
-            report_list_item(state.0, state.1, index);
-            Step::Again
-        }
-
-        let count = match scratch.spec.effect {
-            effect::MESSAGES if scratch.succeeded() => scratch.result.max(1),
-            effect::MESSAGES => 1,
-            list => {
-                // The call counts even if its list is empty.
-                report_item(scratch, thread);
-                let files = Typed::current_task().follow(Field::TaskFiles);
-                let open_at_most = files.follow(Field::FilesTable).get::<u32>(Field::TableSize);
-                match list {
-                    effect::POLL => scratch.arguments[1],
-                    _ => (scratch.arguments[0] as u32).min(open_at_most).into(),
-                }
-            }
-        };
-        repeat(count.min(MAX_ITEMS) as u32, &mut (scratch, thread), step);
+/// Reports a call that acts on a list, once for each item.
+#[inline(always)]
+fn report_each_item(scratch: &mut Scratch, thread: &mut Thread) {
+    extern "C" fn step(index: u32, state: &mut &mut (&mut Scratch, &mut Thread)) -> Step {
+        report_list_item(state.0, state.1, index);
+        Step::Again
     }
+
+    let count = match scratch.spec.effect {
+        effect::MESSAGES if scratch.succeeded() => scratch.result.max(1),
+        effect::MESSAGES => 1,
+        list => {
+            // The call counts even if its list is empty.
+            report_item(scratch, thread);
+            let files = Typed::current_task().follow(Field::TaskFiles);
+            let open_at_most = files.follow(Field::FilesTable).get::<u32>(Field::TableSize);
+            match list {
+                effect::POLL => scratch.arguments[1],
+                _ => (scratch.arguments[0] as u32).min(open_at_most).into(),
+            }
+        }
+    };
+    repeat(count.min(MAX_ITEMS) as u32, &mut (scratch, thread), step);
 }
 
 /// Records a call that may not return for long, or ever, while its descriptor is still the one
@@ -173,13 +166,7 @@ fn thread_sleeps(task: Typed) -> Option<()> {
     if spec.has_arguments != 0 {
         scratch.spec = *spec;
         registers.copy_arguments(&mut scratch.arguments);
-        note_asleep(scratch, thread);
-    }
-    report(scratch, thread)
-}
-
-checked_once! {
-    fn note_asleep(scratch, &mut thread) {
         note_arguments::<true>(scratch, thread);
     }
+    report(scratch, thread)
 }

@@ -3,7 +3,7 @@
 
 use tb_abi::{
     layout::Field,
-    maps::{FOLLOWED_DESCRIPTORS, Streams},
+    maps::{FOLLOWED_DESCRIPTORS, Streams, Thread},
     spec::effect,
     wire::{form, role},
 };
@@ -60,30 +60,30 @@ pub(crate) fn note_streams_at_exec(streams: &mut Streams) {
     }
 }
 
-checked_once! {
-    /// Follows the standard streams through a call that copied or closed descriptors.
-    fn follow_streams(scratch, &mut thread) {
-        let streams = &mut thread.streams;
-        let [first, second, third] = [0, 1, 2].map(|index| scratch.argument(index) as u32 as u64);
-        let copy = scratch.result as usize;
-        match scratch.spec.effect {
-            effect::FCNTL if second != F_DUPFD && second != F_DUPFD_CLOEXEC => {}
-            effect::FCNTL | effect::DUPLICATE => {
-                let stream = stream_of(streams, first as u32, file_at(first as u32));
-                *streams.origins.get_mut(copy)? = stream;
-            }
-            effect::CLOSE => *streams.origins.get_mut(first as usize)? = 0,
-            effect::CLOSE_RANGE if third & CLOSE_RANGE_CLOEXEC == 0 => {
-                // Copies are checked against their file on use, so only the originals matter.
-                for index in 0..3 {
-                    if (first..=second).contains(&index) {
-                        streams.origins[index as usize] = 0;
-                    }
+/// Follows the standard streams through a call that copied or closed descriptors.
+#[inline(always)]
+pub(crate) fn follow_streams(scratch: &Scratch, thread: &mut Thread) -> Option<()> {
+    let streams = &mut thread.streams;
+    let [first, second, third] = [0, 1, 2].map(|index| scratch.argument(index) as u32 as u64);
+    let copy = scratch.result as usize;
+    match scratch.spec.effect {
+        effect::FCNTL if second != F_DUPFD && second != F_DUPFD_CLOEXEC => {}
+        effect::FCNTL | effect::DUPLICATE => {
+            let stream = stream_of(streams, first as u32, file_at(first as u32));
+            *streams.origins.get_mut(copy)? = stream;
+        }
+        effect::CLOSE => *streams.origins.get_mut(first as usize)? = 0,
+        effect::CLOSE_RANGE if third & CLOSE_RANGE_CLOEXEC == 0 => {
+            // Copies are checked against their file on use, so only the originals matter.
+            for index in 0..3 {
+                if (first..=second).contains(&index) {
+                    streams.origins[index as usize] = 0;
                 }
             }
-            _ => {}
         }
+        _ => {}
     }
+    None
 }
 
 /// Makes a target the kernel's `struct socket` at `socket`.
@@ -112,40 +112,40 @@ pub(crate) fn note_socket(scratch: &mut Scratch, index: u32, socket: u64) {
     scratch.mix(kind | u64::from(role));
 }
 
-checked_once! {
-    /// Makes a target the open `file`. Sockets and pipes count by their kind, so that a server's
-    /// connections are repeats of one another.
-    fn note_open_file(scratch; index: u32, file: u64) {
-        let place = place_of_file(file);
-        let dentry = Dentry::at(place.dentry);
-        scratch.target(index).is_descriptor = 1;
-        if dentry.parent == place.dentry {
-            match read_field::<u16>(dentry.inode, Field::InodeMode) & S_IFMT {
-                S_IFSOCK => {
-                    note_socket(scratch, index, read_field(file, Field::FilePrivate));
-                    return None;
-                }
-                S_IFIFO => {
-                    scratch.target(index).form = form::PIPE;
-                    scratch.mix(S_IFIFO.into());
-                    return None;
-                }
-                _ => {
-                    // Each eventfd, epoll and the like has a dentry of its own, but one name.
-                    let mut name = [0u64; 2];
-                    Memory::Kernel.copy_string(dentry.name, bytemuck::bytes_of_mut(&mut name));
-                    scratch.mix(name[0]);
-                    scratch.mix(name[1]);
-                }
+/// Makes a target the open `file`. Sockets and pipes count by their kind, so that a server's
+/// connections are repeats of one another.
+#[inline(always)]
+pub(crate) fn note_open_file(scratch: &mut Scratch, index: u32, file: u64) -> Option<()> {
+    let place = place_of_file(file);
+    let dentry = Dentry::at(place.dentry);
+    scratch.target(index).is_descriptor = 1;
+    if dentry.parent == place.dentry {
+        match read_field::<u16>(dentry.inode, Field::InodeMode) & S_IFMT {
+            S_IFSOCK => {
+                note_socket(scratch, index, read_field(file, Field::FilePrivate));
+                return None;
             }
-        } else {
-            scratch.mix(place.dentry);
-            scratch.mix(dentry.name_hash ^ dentry.inode);
+            S_IFIFO => {
+                scratch.target(index).form = form::PIPE;
+                scratch.mix(S_IFIFO.into());
+                return None;
+            }
+            _ => {
+                // Each eventfd, epoll and the like has a dentry of its own, but one name.
+                let mut name = [0u64; 2];
+                Memory::Kernel.copy_string(dentry.name, bytemuck::bytes_of_mut(&mut name));
+                scratch.mix(name[0]);
+                scratch.mix(name[1]);
+            }
         }
-        scratch.mix(place.mount);
-        scratch.target(index).form = form::FILE;
-        *scratch.place(index) = place;
+    } else {
+        scratch.mix(place.dentry);
+        scratch.mix(dentry.name_hash ^ dentry.inode);
     }
+    scratch.mix(place.mount);
+    scratch.target(index).form = form::FILE;
+    *scratch.place(index) = place;
+    None
 }
 
 checked_once! {

@@ -7,7 +7,7 @@ use aya_ebpf::{
 };
 use tb_abi::{
     layout::Field,
-    maps::{Loss, Thread, phase},
+    maps::{Thread, phase},
     wire::kind,
 };
 
@@ -15,7 +15,7 @@ use crate::{
     descriptor::note_streams_at_exec,
     kernel::{Memory, Registers, Typed, opaque, read_user},
     lifecycle::{announce, note_ids, pid_level},
-    maps::{self, Probe, THREADS, lose},
+    maps::{self, Probe, THREADS},
     path::{note_file, note_path, place_of_file, start_of_path},
     report::send_sighting,
     scratch::{Scratch, mix},
@@ -59,7 +59,7 @@ fn program_replaced(task: Typed, exec: Typed) -> Option<()> {
     let shared = maps::shared()?;
     if thread.phase == phase::IDLE {
         // This is tb's child, which still has tb's root and pid namespace.
-        shared.root = start_of_path(b'/');
+        shared.root = start_of_path(b'/').dentry;
         shared.pid_level = pid_level(task);
         note_ids(task, thread, shared.pid_level, true);
         announce(kind::NEW_PROCESS, thread, thread.id);
@@ -117,6 +117,6 @@ fn note_loader(scratch: &mut Scratch, task: Typed, entry: u64) {
     };
     match status {
         0 => note_file(scratch, 2, place_of_file(opaque(&scratch.result))),
-        _ => lose(Loss::Unreadable),
+        _ => scratch.unreadable(),
     }
 }

@@ -1,23 +1,27 @@
 //! Reading the kernel's and the traced program's memory.
 
-use core::{ffi::c_void, mem::MaybeUninit, ptr};
+use core::{
+    ffi::c_void,
+    mem::{MaybeUninit, transmute},
+    ptr,
+};
 
 use aya_ebpf::helpers::generated as helpers;
 use bytemuck::Pod;
 use tb_abi::{
-    layout::{FIELD_PATHS, Field, Layout, STATUS_COMPAT},
+    layout::{CAST_PLACEHOLDER, FIELD_PATHS, Field, Layout, STATUS_COMPAT},
     maps::Place,
     spec::COMPAT,
 };
 
 #[unsafe(no_mangle)]
-static LAYOUT: Layout = Layout([0; FIELD_PATHS.len()]);
+static LAYOUT: Layout = Layout { offsets: [0; FIELD_PATHS.len()], word_type: 0 };
 
 const ENOSYS: i64 = 38;
 
 #[inline(always)]
 pub(crate) fn offset(field: Field) -> u64 {
-    u64::from(opaque(&LAYOUT.0[field as usize]))
+    u64::from(opaque(&LAYOUT.offsets[field as usize]))
 }
 
 /// Reads a value that the compiler must assume nothing about, so that it keeps the bounds checks
@@ -48,6 +52,12 @@ impl Typed {
     #[inline(always)]
     pub(crate) fn follow(self, field: Field) -> Self {
         Self(self.get::<u64>(field) as *mut u8)
+    }
+
+    /// A pointer field as a bare number, which the verifier lets anything be added to.
+    #[inline(always)]
+    pub(crate) fn address(self, field: Field) -> u64 {
+        read_field(self.0 as u64, field)
     }
 
     #[inline(always)]
@@ -114,7 +124,23 @@ impl Registers {
 /// Reads kernel memory at a bare address. A fault reads as zeroes.
 #[inline(always)]
 pub(crate) fn read<T: Pod>(address: u64) -> T {
+    let word_type = opaque(&LAYOUT.word_type);
     let mut value = MaybeUninit::<T>::uninit();
+    if word_type != 0 {
+        // SAFETY: the loader turns this call into `bpf_rdonly_cast`, which has this signature and
+        // whose result may be read whatever the address. All of `value` is written.
+        unsafe {
+            let cast: extern "C" fn(u64, u32) -> *const u64 = transmute(CAST_PLACEHOLDER as usize);
+            if size_of::<T>() < 8 {
+                return cast(address, word_type).cast::<T>().read_volatile();
+            }
+            for index in 0..size_of::<T>() / 8 {
+                let word = cast(address + index as u64 * 8, word_type).read_volatile();
+                value.as_mut_ptr().cast::<u64>().add(index).write(word);
+            }
+            return value.assume_init();
+        }
+    }
     // SAFETY: the helper fills all of `value`, with zeroes if it fails, and any bytes are a `T`.
     unsafe {
         let size = size_of::<T>() as u32;
@@ -170,7 +196,8 @@ impl Memory {
                 Self::Kernel => helpers::bpf_probe_read_kernel_str(to, size, from as _),
             }
         };
-        (length > 0).then_some(length as u32)
+        // Older kernels leave the NUL of an empty string out of its length.
+        (length >= 0).then_some((length as u32).max(1))
     }
 }
 
@@ -188,6 +215,19 @@ pub(crate) fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u32, &mut
     let mut state = state;
     // SAFETY: the helper passes `state` on to `step` as it is, and only during this call.
     unsafe { helpers::bpf_loop(times, step as *mut c_void, ptr::from_mut(&mut state).cast(), 0) };
+}
+
+/// As [`repeat`], for a loop that is usually done in one turn, which is then taken in line: with
+/// speculation mitigations on, a call costs more than most steps.
+#[inline(always)]
+pub(crate) fn repeat_rarely<T>(
+    times: u32,
+    mut state: &mut T,
+    step: extern "C" fn(u32, &mut &mut T) -> Step,
+) {
+    if let Step::Again = step(0, &mut state) {
+        repeat(times, state, step);
+    }
 }
 
 /// Adds to a counter that other CPUs add to, and returns its new value.

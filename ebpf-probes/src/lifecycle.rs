@@ -28,7 +28,7 @@ pub(crate) fn pid_level(task: Typed) -> u32 {
 /// Notes a task's ids as the task itself sees them, and as tb does from `tb_level`.
 #[inline(always)]
 pub(crate) fn note_ids(task: Typed, thread: &mut Thread, tb_level: u32, is_process: bool) {
-    let numbers = task.get::<u64>(Field::TaskPid) + offset(Field::PidNumbers);
+    let numbers = task.address(Field::TaskPid) + offset(Field::PidNumbers);
     let id_at = |level: u32| read(numbers + u64::from(level) * offset(Field::PidNumberSize));
     thread.tid = id_at(pid_level(task));
     if is_process {

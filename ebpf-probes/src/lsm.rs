@@ -119,7 +119,9 @@ hooks! {
         })
     };
     file_permission("file_permission") = |context| {
-        let used = |scratch: &mut Scratch| note_open_file(scratch, 0, scratch.argument(0));
+        let used = |scratch: &mut Scratch| {
+            note_open_file(scratch, 0, scratch.argument(0));
+        };
         match context.arg::<u64>(1) & MAY_WRITE {
             0 => ring_did(&context, 1, Named::Read, used),
             _ => ring_did(&context, 1, Named::Write, used),

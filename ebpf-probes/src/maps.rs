@@ -153,7 +153,8 @@ pub(crate) fn send<T>(record: &T, size: usize) -> bool {
     let sent = 0
         == unsafe {
             let backlog = helpers::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into());
-            let crosses_mark = u64::from(wake_at).wrapping_sub(backlog) <= size as u64 + 16;
+            // Not plain `size + 16`, after which Linux 6.12 forgets the bounds of `size`.
+            let crosses_mark = u64::from(wake_at).wrapping_sub(backlog) <= (size as u64 | 15) + 16;
             let flags = if crosses_mark { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
             let record = ptr::from_ref(record).cast_mut().cast();
             helpers::bpf_ringbuf_output(ring, record, size as u64, flags.into())

@@ -8,9 +8,9 @@ use tb_abi::{
 };
 
 use crate::{
-    kernel::{Memory, Step, Typed, offset, opaque, read, read_field, repeat},
+    kernel::{Memory, Step, Typed, offset, opaque, read, read_field, repeat, repeat_rarely},
     maps::shared,
-    scratch::{Scratch, checked_once},
+    scratch::{STRIDE, Scratch, checked_once, mix},
 };
 
 const NAME_MAX: usize = 255;
@@ -46,20 +46,29 @@ checked_once! {
     /// Hashes the way from a target's place up to the root of its file system. That tells paths
     /// apart, renamed directories included, without reading a name.
     fn hash_place(scratch; target: u32) {
+        #[inline(always)]
         extern "C" fn climb(_: u32, scratch: &mut &mut Scratch) -> Step {
-            let here = scratch.cursor.dentry;
-            let dentry = Dentry::at(here);
-            scratch.mix(dentry.name_hash ^ dentry.inode);
-            scratch.cursor.dentry = dentry.parent;
-            if dentry.parent == here { Step::Done } else { Step::Again }
+            let (mut here, mut hash) = (scratch.cursor.dentry, scratch.hash);
+            let mut next = Step::Again;
+            for _ in 0..STRIDE {
+                let dentry = Dentry::at(here);
+                hash = mix(hash, dentry.name_hash ^ dentry.inode);
+                if dentry.parent == here {
+                    next = Step::Done;
+                    break;
+                }
+                here = dentry.parent;
+            }
+            (scratch.cursor.dentry, scratch.hash) = (here, hash);
+            next
         }
 
         let place = opaque(scratch.place(target));
         scratch.mix(place.mount);
-        if place != shared()?.root {
+        if place.dentry != shared()?.root {
             scratch.mix(place.dentry);
             scratch.cursor = place;
-            repeat(MAX_STEPS, scratch, climb);
+            repeat_rarely(MAX_STEPS, scratch, climb);
         }
     }
 }
@@ -85,7 +94,7 @@ const DETACHED: u64 = 0;
 
 extern "C" fn spell_part(_: u32, scratch: &mut &mut Scratch) -> Step {
     let here = opaque(&scratch.cursor);
-    if shared().is_none_or(|shared| shared.root == here) {
+    if shared().is_none_or(|shared| shared.root == here.dentry) {
         return Step::Done;
     }
     let mount = here.mount.wrapping_sub(offset(Field::MountPublic));

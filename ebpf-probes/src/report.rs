@@ -34,8 +34,7 @@ pub(crate) fn report(scratch: &mut Scratch, thread: &Thread) -> Option<()> {
     }
     let sighting = &mut scratch.record.sighting;
     (sighting.kind, sighting.thread, sighting.key) = (kind, thread.id, key);
-    send_and_remember(scratch);
-    None
+    send_and_remember(scratch)
 }
 
 #[inline(always)]
@@ -50,18 +49,18 @@ fn stalest(bucket: &Bucket) -> usize {
     way
 }
 
-checked_once! {
-    fn send_and_remember(scratch) {
-        let key = scratch.record.sighting.key;
-        let bucket = bucket(bucket_index(key))?;
-        scratch.record.sighting.slot = bucket_index(key) * WAYS as u32 + stalest(bucket) as u32;
-        let slot = &mut bucket[opaque(&scratch.record.sighting.slot) as usize % WAYS];
-        scratch.record.sighting.evicted = *slot;
-        send_sighting(scratch);
-        if scratch.is_spoiled == 0 {
-            *slot = Slot { key, repeats: 0, last: scratch.record.sighting.position };
-        }
+#[inline(always)]
+fn send_and_remember(scratch: &mut Scratch) -> Option<()> {
+    let key = scratch.record.sighting.key;
+    let bucket = bucket(bucket_index(key))?;
+    scratch.record.sighting.slot = bucket_index(key) * WAYS as u32 + stalest(bucket) as u32;
+    let slot = &mut bucket[opaque(&scratch.record.sighting.slot) as usize % WAYS];
+    scratch.record.sighting.evicted = *slot;
+    send_sighting(scratch);
+    if scratch.is_spoiled == 0 {
+        *slot = Slot { key, repeats: 0, last: scratch.record.sighting.position };
     }
+    None
 }
 
 checked_once! {

@@ -2,17 +2,19 @@
 
 use bytemuck::Zeroable;
 use tb_abi::{
-    maps::{Loss, Place, Thread},
+    maps::{Loss, Place},
     spec::Spec,
     wire::{Call, Sighting, Span, TEXT_CAPACITY, Target, UNFINISHED},
 };
 
 use crate::{
-    kernel::{Memory, Step, opaque, repeat},
-    maps::lose,
+    kernel::{Memory, Step, opaque, repeat_rarely},
+    maps::{lose, shared},
 };
 
 pub(crate) const PATH_MAX: usize = 4096;
+/// Items that one turn of a hot loop takes, as a turn costs more than an item.
+pub(crate) const STRIDE: u32 = 8;
 
 #[repr(C)]
 pub(crate) struct Record {
@@ -96,6 +98,9 @@ impl Scratch {
     pub(crate) fn spoil(&mut self, loss: Loss) {
         self.is_spoiled = 1;
         lose(loss);
+        if let Some(shared) = shared() {
+            shared.progress.spoiled_call = self.record.call.number;
+        }
     }
 
     /// Notes that an argument could not be read. A failed call may never have had a valid one.
@@ -120,17 +125,24 @@ impl Scratch {
     /// Makes the first `length` bytes of the free text a target's, and hashes them.
     #[inline(always)]
     pub(crate) fn keep_text(&mut self, target: u32, length: u32) {
-        extern "C" fn hash_word(_: u32, scratch: &mut &mut Scratch) -> Step {
+        #[inline(always)]
+        extern "C" fn hash_words(_: u32, scratch: &mut &mut Scratch) -> Step {
             let Place { mount: start, dentry: end } = opaque(&scratch.cursor);
-            if start > TEXT_CAPACITY as u64 {
+            if start > TEXT_CAPACITY as u64 || start >= end {
                 return Step::Done;
             }
-            let word = scratch.record.text.as_ptr().wrapping_add(start as usize);
-            // SAFETY: the word is inside the text, and aligned as each text's start is.
-            let word = unsafe { word.cast::<u64>().read() };
-            let surplus_bits = (start + 8).saturating_sub(end) * 8;
-            scratch.mix(word << (surplus_bits % 64));
-            scratch.cursor.mount = start + 8;
+            let words = scratch.record.text.as_ptr().wrapping_add(start as usize).cast::<u64>();
+            let (mut left, mut hash) = (end - start, scratch.hash);
+            for index in 0..STRIDE as usize {
+                // SAFETY: the word is inside the text, and aligned as each text's start is.
+                let word = unsafe { words.add(index).read() };
+                if left <= 8 {
+                    scratch.hash = mix(hash, word << ((8 - left) * 8 % 64));
+                    return Step::Done;
+                }
+                (left, hash) = (left - 8, mix(hash, word));
+            }
+            (scratch.cursor.mount, scratch.hash) = (start + 8 * u64::from(STRIDE), hash);
             Step::Again
         }
 
@@ -139,7 +151,7 @@ impl Scratch {
         self.cursor = Place { mount: start.into(), dentry: (start + length).into() };
         self.text_used = start + length.next_multiple_of(8);
         self.mix(u64::from(length) << 8 | u64::from(target));
-        repeat(length.div_ceil(8), self, hash_word);
+        repeat_rarely(length.div_ceil(8 * STRIDE), self, hash_words);
     }
 
     /// Reads a string into the free text. Returns its length and first byte.
@@ -169,7 +181,7 @@ macro_rules! checked_once {
         ) {
             #[inline(never)]
             #[unsafe(export_name = stringify!($name))]
-            unsafe extern "C" fn global(
+            unsafe extern "C" fn $name(
                 $scratch: *mut $crate::scratch::Scratch,
                 $($thread: *mut tb_abi::maps::Thread,)?
                 $($($number: $type),*)?
@@ -178,14 +190,17 @@ macro_rules! checked_once {
                 let Some($scratch) = (unsafe { $scratch.as_mut() }) else { return 0 };
                 // SAFETY: as above.
                 $(let Some($thread) = (unsafe { $thread.as_mut() }) else { return 0 };)?
-                i32::from((|| -> Option<()> { $body; Some(()) })().is_some())
+                // The closure lets the body give up with `?`.
+                #[allow(clippy::redundant_closure_call)]
+                let finished = (|| -> Option<()> { $body; Some(()) })();
+                finished.is_some().into()
             }
             // SAFETY: the pointers come from references.
-            unsafe { global($scratch, $($thread,)? $($($number),*)?) };
+            unsafe { $name($scratch, $($thread,)? $($($number),*)?) };
         }
     };
 }
 pub(crate) use checked_once;
 
 // A per-CPU value can be no larger.
-const _: () = assert!(size_of::<Scratch>() <= 32 * 1024 && size_of::<Thread>() % 8 == 0);
+const _: () = assert!(size_of::<Scratch>() <= 32 * 1024);

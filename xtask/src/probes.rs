@@ -14,6 +14,14 @@ const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 const TARGET: &str = "bpfel-unknown-none";
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
 
+const FLAGS: [&str; 4] = [
+    "--cfg=bpf_target_arch=\"x86_64\"",
+    "-Ctarget-cpu=v3",
+    "-Clink-arg=--btf",
+    // Without this, clearing or moving a struct is a loop over its bytes.
+    "-Clink-arg=--disable-expand-memcpy-in-order",
+];
+
 /// Each package of kernel programs, and where its object is committed.
 const OBJECTS: &[(&str, &str)] = &[("ebpf-probes", "crates/tb-trace/probes/x86_64.bpf.o")];
 
@@ -67,9 +75,7 @@ impl Toolchain {
         let registries = shell.read_dir(cargo_home.context("set HOME")?.join("registry/src"))?;
         let sources = registries.iter().map(|registry| (registry.as_path(), "crates"));
         let remaps = sources.chain([(root(), "tb"), (&*self.library, "library")]);
-        let mut flags = ["--cfg=bpf_target_arch=\"x86_64\"", "-Ctarget-cpu=v3", "-Clink-arg=--btf"]
-            .map(String::from)
-            .to_vec();
+        let mut flags = FLAGS.map(String::from).to_vec();
         flags.extend(
             remaps.map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())),
         );

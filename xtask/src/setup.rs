@@ -12,10 +12,11 @@ const PACKAGES: &[(&str, &str)] = &[
     ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
     ("/usr/lib/llvm-22/include/llvm", "llvm-22-dev"),
     ("/usr/bin/busybox", "busybox-static"),
-    ("/usr/bin/python3", "python3"),
+    ("/usr/share/doc/python3-venv", "python3-venv"),
     ("/usr/sbin/modprobe", "kmod"),
     ("/usr/sbin/nginx", "nginx-light"),
     ("/usr/bin/time", "time"),
+    ("/usr/sbin/bpftool", "bpftool"),
     ("bpftrace", "bpftrace"),
     ("cpio", "cpio"),
     ("gcc", "build-essential"),
@@ -68,8 +69,19 @@ pub(crate) fn packages(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
+/// The directory that holds ruff and mypy.
+pub(crate) fn python_tools(shell: &Shell) -> Result<PathBuf> {
+    let environment = cache()?.join("python");
+    if !environment.join("bin/mypy").exists() {
+        cmd!(shell, "python3 -m venv --clear {environment}").run()?;
+        cmd!(shell, "{environment}/bin/pip install -q ruff mypy").run()?;
+    }
+    Ok(environment.join("bin"))
+}
+
 pub(crate) fn everything(shell: &Shell) -> Result<()> {
     packages(shell)?;
+    python_tools(shell)?;
     probes::Toolchain::install(shell)?;
     guest::SERIES.into_iter().try_for_each(|series| guest::kernel(shell, series).map(drop))
 }

@@ -10,6 +10,10 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     cmd!(shell, "cargo fmt --all --check").run()?;
     cmd!(shell, "cargo clippy -q --locked --workspace --all-targets --test guest -- -Dwarnings")
         .run()?;
+    let python = setup::python_tools(shell)?;
+    cmd!(shell, "{python}/ruff check -q .").run()?;
+    cmd!(shell, "{python}/ruff format -q --check .").run()?;
+    cmd!(shell, "{python}/mypy --strict fixtures").run()?;
     probes::lint(shell)?;
     probes::build(shell, true)?;
 

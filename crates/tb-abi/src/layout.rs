@@ -79,7 +79,15 @@ fields! {
 /// The bit of [`Field::TaskStatus`] that is set during a 32-bit call.
 pub const STATUS_COMPAT: u32 = 2;
 
-/// The offset of each [`Field`] in the running kernel.
+/// The helper number that stands in for `bpf_rdonly_cast` (Linux 6.2), which makes reading at a bare
+/// address a plain load. It is a kfunc, and those are numbered by each kernel's BTF.
+pub const CAST_PLACEHOLDER: u32 = 0x7462_6361;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Layout(pub [u32; FIELD_PATHS.len()]);
+pub struct Layout {
+    /// The offset of each [`Field`] in the running kernel.
+    pub offsets: [u32; FIELD_PATHS.len()],
+    /// The BTF id of a struct that starts with a plain 64-bit number, or 0 if there is no cast.
+    pub word_type: u32,
+}

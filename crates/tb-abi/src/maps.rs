@@ -83,6 +83,9 @@ pub struct Progress {
     pub lsm_fired: u32,
     /// By [`Loss`].
     pub losses: [u32; 4],
+    /// The latest call that could not be read whole.
+    pub spoiled_call: u32,
+    pub padding: u32,
     /// 1 for each call that was made. It needs no room in the ring, so it cannot be lost.
     pub called: [u8; CALL_INDEXES],
 }
@@ -91,8 +94,8 @@ pub struct Progress {
 #[repr(C)]
 pub struct Shared {
     pub progress: Progress,
-    /// tb's own root directory, at which paths start.
-    pub root: Place,
+    /// The dentry of tb's own root directory, at which paths start in any mount namespace.
+    pub root: u64,
     /// The depth of tb's own pid namespace.
     pub pid_level: u32,
     /// The ring's backlog, in bytes, at which user space is woken.

@@ -101,7 +101,7 @@ pub struct OperandSpec {
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub struct Spec {
     pub values: [ValueSpec; 3],
     pub operands: [OperandSpec; 2],

@@ -3,13 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
-    sync::Arc,
 };
 
 use foldhash::HashMap;
 use tb_policy::{
     Variables,
-    event::{Event, Gap, Operation, Origin, Phase, Tally, ThreadId},
+    event::{Event, Gap, Origin, Phase, SharedOperation, Tally, ThreadId},
     text::escape,
 };
 
@@ -18,7 +17,7 @@ const FORKED: &str = "forked";
 /// The row of the threads that nobody named.
 pub const UNNAMED: &str = "unnamed";
 
-pub(crate) type Seen = HashMap<Arc<Operation>, Tally>;
+pub(crate) type Seen = HashMap<SharedOperation, Tally>;
 
 /// The threads of one program that go by one name.
 #[derive(Default)]
@@ -56,7 +55,7 @@ pub struct Observations {
     nameless: HashMap<ThreadId, Seen>,
 }
 
-fn count(seen: &mut Seen, operation: Arc<Operation>, tally: Tally) {
+fn count(seen: &mut Seen, operation: SharedOperation, tally: Tally) {
     seen.entry(operation).and_modify(|known| known.add(tally)).or_insert(tally);
 }
 

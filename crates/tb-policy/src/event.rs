@@ -1,6 +1,13 @@
 //! What a recorder yields, whatever its source.
 
-use std::{fmt, net::SocketAddr, path::Path, path::PathBuf, sync::Arc};
+use std::{
+    fmt,
+    hash::{BuildHasher, Hash, Hasher},
+    net::SocketAddr,
+    ops::Deref,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use crate::{
     Syscall, Variables,
@@ -28,7 +35,7 @@ pub enum Event {
     Performed {
         thread: ThreadId,
         phase: Phase,
-        operation: Arc<Operation>,
+        operation: SharedOperation,
         tally: Tally,
     },
     Ended {
@@ -90,6 +97,40 @@ pub struct Operation {
     pub targets: Vec<Target>,
     /// The call was not made, but an io_uring did the same.
     pub through_ring: bool,
+}
+
+/// An operation that is cheap to copy, hash and compare, as many events may name it.
+#[derive(Clone, Debug, Eq)]
+pub struct SharedOperation {
+    hash: u64,
+    operation: Arc<Operation>,
+}
+
+impl From<Operation> for SharedOperation {
+    fn from(operation: Operation) -> Self {
+        let hash = foldhash::quality::FixedState::default().hash_one(&operation);
+        Self { hash, operation: Arc::new(operation) }
+    }
+}
+
+impl Deref for SharedOperation {
+    type Target = Operation;
+
+    fn deref(&self) -> &Operation {
+        &self.operation
+    }
+}
+
+impl Hash for SharedOperation {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(self.hash);
+    }
+}
+
+impl PartialEq for SharedOperation {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash == other.hash && self.operation == other.operation
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -265,7 +306,7 @@ impl Operation {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Gap {
     BufferFull,
-    Unreadable,
+    Unreadable(Syscall),
     PathTooLong,
     /// The kernel did not run a probe, or had no memory for a thread's state.
     Untracked,
@@ -279,7 +320,9 @@ impl fmt::Display for Gap {
             Self::BufferFull => {
                 "events came faster than tb read them; record again with a larger --buffer-size"
             }
-            Self::Unreadable => "an argument of a call could not be read; record again",
+            Self::Unreadable(call) => {
+                return write!(formatter, "an argument of {call} could not be read; record again");
+            }
             Self::PathTooLong => {
                 "a call's paths were longer than 20 KiB; use shallower directories"
             }

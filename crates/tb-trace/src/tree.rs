@@ -1,9 +1,9 @@
 //! Turns what happens to a source's tasks into the events of threads.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use foldhash::HashMap;
-use tb_policy::event::{Event, Operation, Origin, Phase, Tally, Target, ThreadId};
+use tb_policy::event::{Event, Operation, Origin, Phase, SharedOperation, Tally, Target, ThreadId};
 
 use crate::Sink;
 
@@ -64,7 +64,7 @@ impl<'a> Tree<'a> {
 
     /// A successful exec is both the last call of the old program and the first of the new one's
     /// loader phase. Only the latter needs the dynamic loader.
-    pub(crate) fn executed(&mut self, task: Task, exec: &Arc<Operation>, position: u64) {
+    pub(crate) fn executed(&mut self, task: Task, exec: &SharedOperation, position: u64) {
         let Some(Target::Path(program, _)) = exec.targets.first() else { return };
         let program = Path::to_owned(program);
         let origin = if let Some(thread) = self.thread(task) {
@@ -84,7 +84,7 @@ impl<'a> Tree<'a> {
         &mut self,
         thread: ThreadId,
         phase: Phase,
-        operation: Arc<Operation>,
+        operation: SharedOperation,
         tally: Tally,
     ) {
         self.sink.event(Event::Performed { thread, phase, operation, tally });

@@ -5,6 +5,7 @@ use foldhash::HashMap;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
 const QUALIFIERS: [u32; 5] = [8, 9, 10, 11, 18];
 
 /// By kind: the words that follow a type's own three, as a fixed number and a number per member.
@@ -103,6 +104,19 @@ impl<'a> Btf<'a> {
                 name => (name == wanted.as_bytes()).then_some((offset, member)),
             }
         })
+    }
+
+    fn id(&self, kind: u32, name: &str) -> Option<u32> {
+        let is_it = |known: &Type| known.kind() == kind && self.name(known.0[0]) == name.as_bytes();
+        self.types.iter().position(is_it).map(|index| index as u32 + 1)
+    }
+
+    pub(super) fn struct_id(&self, name: &str) -> Option<u32> {
+        self.id(STRUCT, name)
+    }
+
+    pub(super) fn function_id(&self, name: &str) -> Option<u32> {
+        self.id(FUNCTION, name)
     }
 
     /// The offset of `struct.member.member`, or the size of a bare `struct`.

@@ -1,8 +1,6 @@
 //! Turns the probes' records into events. It mirrors the probes' two caches, so its own memory is
 //! bounded by theirs and by the number of distinct operations.
 
-use std::sync::Arc;
-
 use bytemuck::{Pod, Zeroable, pod_read_unaligned};
 use foldhash::HashMap;
 use indexmap::IndexSet;
@@ -13,7 +11,7 @@ use tb_abi::{
 };
 use tb_policy::{
     Syscall,
-    event::{Event, Gap, Operation, Origin, Outcome, Phase, Tally, ThreadId},
+    event::{Event, Gap, Operation, Origin, Outcome, Phase, SharedOperation, Tally, ThreadId},
 };
 
 use super::describe::Description;
@@ -22,13 +20,6 @@ use crate::{
     resolve::{Resolver, with_own_proc},
     tree::{Task, Tree},
 };
-
-const GAPS: [(Loss, Gap); 4] = [
-    (Loss::RingFull, Gap::BufferFull),
-    (Loss::Unreadable, Gap::Unreadable),
-    (Loss::TooLong, Gap::PathTooLong),
-    (Loss::Untracked, Gap::Untracked),
-];
 
 /// Whose repeats a slot counts.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -52,7 +43,7 @@ pub(super) struct Decoder<'a> {
     tree: Tree<'a>,
     resolver: Resolver,
     pids: HashMap<Task, [u32; 2]>,
-    operations: IndexSet<Arc<Operation>, foldhash::fast::RandomState>,
+    operations: IndexSet<SharedOperation, foldhash::fast::RandomState>,
     /// The latest two, since one CPU can rely on an entry while another replaces it.
     described: Vec<[Known; 2]>,
     owners: Vec<Owner>,
@@ -187,7 +178,13 @@ impl<'a> Decoder<'a> {
         for index in std::mem::take(&mut self.used_slots) {
             self.report_repeats(self.owners[index as usize], slot(index as usize));
         }
-        let lost = GAPS.into_iter().filter(|(loss, _)| progress.losses[*loss as usize] > 0);
+        let causes = [
+            (Loss::RingFull, Gap::BufferFull),
+            (Loss::Unreadable, Gap::Unreadable(Syscall::from_wire(progress.spoiled_call))),
+            (Loss::TooLong, Gap::PathTooLong),
+            (Loss::Untracked, Gap::Untracked),
+        ];
+        let lost = causes.into_iter().filter(|(loss, _)| progress.losses[*loss as usize] > 0);
         let mut gaps: Vec<Gap> = lost.map(|(_, gap)| gap).collect();
         if skipped_runs > 0 || (self.has_lost_track && gaps.is_empty()) {
             gaps.push(Gap::Untracked);

@@ -14,14 +14,10 @@ use aya::{
 use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::{errno::Errno, unistd::Pid};
-use tb_abi::{
-    layout::{FIELD_PATHS, Field},
-    maps::{BUCKETS, Bucket, Progress, Shared, Slot, Thread, WAYS},
-};
+use tb_abi::maps::{BUCKETS, Bucket, Progress, Shared, Slot, Thread, WAYS};
 
-use super::{Unavailable, btf::Btf, specs};
+use super::{Unavailable, fit::fit, specs};
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../probes/x86_64.bpf.o");
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
 /// The loaded probes, and tb's view of their maps.
@@ -31,19 +27,6 @@ pub(super) struct Probes {
     shared: MmapRaw,
     seen: MmapRaw,
     pub(super) records: RingBuf<MapData>,
-}
-
-fn layout(kernel_btf: &[u8]) -> Result<Vec<u32>, Unavailable> {
-    let btf = Btf::index(kernel_btf).ok_or(Unavailable::UnknownKernel("BTF format"))?;
-    let locate = |path: &&'static str| btf.locate(path).ok_or(Unavailable::UnknownKernel(path));
-    let offsets = FIELD_PATHS.iter().map(locate).collect::<Result<Vec<_>, _>>()?;
-    // The probes fetch these three in one read.
-    let dentry = [Field::DentryParent, Field::DentryName, Field::DentryInode]
-        .map(|field| offsets[field as usize]);
-    if dentry != [dentry[0], dentry[0] + 8, dentry[0] + 24] {
-        return Err(Unavailable::UnknownKernel("dentry"));
-    }
-    Ok(offsets)
 }
 
 fn map_descriptor<'a>(ebpf: &'a Ebpf, name: &str) -> BorrowedFd<'a> {
@@ -63,17 +46,17 @@ impl Probes {
         // A new loader parses the kernel's BTF for itself, and will not share the result.
         let (mut loader, parsed) = std::thread::scope(|scope| {
             let parsed =
-                scope.spawn(|| (layout(&kernel_btf), aya::Btf::parse(&kernel_btf, <_>::default())));
+                scope.spawn(|| (fit(&kernel_btf), aya::Btf::parse(&kernel_btf, <_>::default())));
             (EbpfLoader::new(), parsed.join().expect("parsing does not panic"))
         });
         drop(kernel_btf);
-        let (layout, btf) = (parsed.0?, parsed.1.map_err(Unavailable::refused)?);
+        let (fitted, btf) = (parsed.0?, parsed.1.map_err(Unavailable::refused)?);
         let mut ebpf = loader
             .btf(None)
             .allow_unsupported_maps()
-            .override_global("LAYOUT", layout.as_slice(), true)
+            .override_global("LAYOUT", bytemuck::bytes_of(&fitted.layout), true)
             .map_max_entries("RECORDS", buffer_bytes)
-            .load(OBJECT)
+            .load(bytemuck::cast_slice(&fitted.object))
             .map_err(Unavailable::refused)?;
 
         let shared =

@@ -3,16 +3,17 @@
 mod btf;
 mod decode;
 mod describe;
+mod drain;
+mod fit;
 mod load;
 mod specs;
 
-use std::{collections::VecDeque, error::Error, io};
+use std::{error::Error, io, sync::mpsc};
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tb_policy::event::{Event, Gap};
 use tb_supervisor::{Launch, LaunchError, Signals, filter::Filter};
 
-use self::{decode::Decoder, load::Probes};
+use self::{decode::Decoder, drain::Batch, load::Probes};
 use crate::{Ending, Sink};
 
 /// Why eBPF cannot be used.
@@ -44,68 +45,9 @@ impl Unavailable {
     }
 }
 
-/// How often the ring is read when nothing asks for it sooner.
-const POLL_MILLISECONDS: u8 = 20;
-
 pub struct Recorder {
     probes: Probes,
     has_hooks: bool,
-}
-
-/// Records that were taken from the ring and await decoding. Taking them is much faster than
-/// decoding, so a burst waits here and does not overflow the ring.
-#[derive(Default)]
-struct Backlog(VecDeque<Vec<u8>>);
-
-impl Backlog {
-    const CHUNK_BYTES: usize = 64 * 1024;
-    const MAX_CHUNKS: usize = 16 * 1024;
-
-    fn fill(&mut self, probes: &mut Probes) {
-        let mut chunk = Vec::new();
-        while self.0.len() < Self::MAX_CHUNKS
-            && let Some(record) = probes.records.next()
-        {
-            chunk.extend((record.len() as u16).to_ne_bytes());
-            chunk.extend_from_slice(&record);
-            if chunk.len() >= Self::CHUNK_BYTES {
-                self.0.push_back(std::mem::take(&mut chunk));
-            }
-        }
-        self.0.extend((!chunk.is_empty()).then_some(chunk));
-    }
-
-    /// Decodes one chunk, and says whether more are waiting.
-    fn decode_some(&mut self, decoder: &mut Decoder) -> bool {
-        let chunk = self.0.pop_front().unwrap_or_default();
-        let mut rest = chunk.as_slice();
-        while let Some((length, after)) = rest.split_first_chunk() {
-            let record;
-            (record, rest) = after.split_at(u16::from_ne_bytes(*length).into());
-            decoder.decode(record);
-        }
-        !self.0.is_empty()
-    }
-}
-
-struct Waiter(Epoll);
-
-impl Waiter {
-    fn new(signals: &Signals, probes: &Probes) -> io::Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(signals, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        // By edge, so that tb sleeps until the probes ask for it and not only until the next record.
-        epoll
-            .add(&probes.records, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
-        Ok(Self(epoll))
-    }
-
-    fn wait(&self) -> io::Result<()> {
-        match self.0.wait(&mut [EpollEvent::empty(); 2], POLL_MILLISECONDS) {
-            Ok(_) | Err(nix::Error::EINTR) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
-    }
 }
 
 /// Says that a ring's work was not seen, if one was set up.
@@ -162,36 +104,24 @@ impl Recorder {
         // SAFETY: `prepare` only makes syscalls.
         let mut child = unsafe { launch.spawn(signals, prepare) }?;
         child.started()?;
-        // The ring must be read in time however busy the program keeps the machine.
-        // SAFETY: the call takes no pointers.
-        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -10) };
 
         sink.event(Event::Began(launch.variables()));
         let mut sink = RingWatch { sink, has_hooks: self.has_hooks };
         let mut decoder = Decoder::new(&mut sink);
-        let mut backlog = Backlog::default();
-        let waiter = Waiter::new(signals, &self.probes)?;
-        let (mut status, mut polls_outlived) = (None, 0);
-        let ending = loop {
-            if status.is_none() {
-                status = child.try_wait()?;
-            }
-            let stop = signals.forward(status.is_none().then_some(child.pid))?;
-            let live = self.probes.progress().live as usize;
-            backlog.fill(&mut self.probes);
-            if let Some(status) = status.filter(|_| live == 0 || stop.is_some()) {
-                break Ending { status, left_running: live };
-            }
-            if !backlog.decode_some(&mut decoder) {
-                polls_outlived += u32::from(status.is_some());
-                if polls_outlived == 1000 / u32::from(POLL_MILLISECONDS) {
-                    decoder.sink().outlived(live);
+        let (sender, batches) = mpsc::sync_channel(drain::MAX_BATCHES);
+        let probes = &mut self.probes;
+        let (ending, progress) = std::thread::scope(|scope| {
+            let drain = scope.spawn(move || drain::run(probes, &child, signals, &sender));
+            for batch in batches {
+                match batch {
+                    Batch::Records(records) => {
+                        records.iter().for_each(|record| decoder.decode(record))
+                    }
+                    Batch::Outlived(tasks) => decoder.sink().outlived(tasks),
                 }
-                waiter.wait()?;
             }
-        };
-        let progress = self.probes.progress();
-        while backlog.decode_some(&mut decoder) {}
+            drain.join().expect("draining does not panic")
+        })?;
         decoder.finish(&progress, self.probes.skipped_runs(), |index| self.probes.slot(index));
         Ok(ending)
     }

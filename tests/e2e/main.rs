@@ -1,0 +1,8 @@
+//! End-to-end tests of the `tb` binary. They need root, to load eBPF programs and to be other users.
+
+mod files;
+mod policies;
+mod process;
+mod real_programs;
+mod recorder;
+mod support;
