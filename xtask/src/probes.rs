@@ -103,7 +103,16 @@ pub(crate) fn build(shell: &Shell, only_check: bool) -> Result<()> {
         let built =
             target_directory().join(format!("{TARGET}/probes/lib{}.so", package.replace('-', "_")));
         let stripped = built.with_extension("o");
-        cmd!(shell, "{LLVM_BIN}/llvm-objcopy --strip-debug {built} {stripped}").quiet().run()?;
+        // Mangled names hold a hash of where the source of `core` happens to be.
+        let symbols =
+            cmd!(shell, "{LLVM_BIN}/llvm-nm --no-sort --just-symbol-name {built}").read()?;
+        let mangled =
+            symbols.lines().filter(|name| name.starts_with("_R") || name.starts_with("_ZN"));
+        let renames =
+            mangled.enumerate().map(|(index, name)| format!("--redefine-sym={name}=local_{index}"));
+        cmd!(shell, "{LLVM_BIN}/llvm-objcopy --strip-debug {renames...} {built} {stripped}")
+            .quiet()
+            .run()?;
         let object = shell.read_binary_file(stripped)?;
         if shell.read_binary_file(committed).ok().as_ref() != Some(&object) {
             ensure!(!only_check, "{committed} is stale; run `cargo xtask probes` and commit it");
