@@ -2,13 +2,13 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 pub(crate) const DEFAULT_POLICY: &str = "tb.toml";
 
 /// Find out what each thread of a program needs, and keep the answer true.
 #[derive(Parser)]
-#[command(version, after_help = "Start with:  sudo tb learn -- ./app")]
+#[command(version, after_help = "Start with:  tb learn -- ./app")]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -22,6 +22,8 @@ pub(crate) enum Command {
     Show(Show),
     /// Write the union of several policies
     Merge(Merge),
+    /// Say what works on this kernel as this user, and how to get the rest
+    Doctor,
 }
 
 #[derive(Args)]
@@ -32,17 +34,28 @@ pub(crate) struct PolicyOption {
 }
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("source").required(true).args(["command", "pid", "from"]))]
+#[command(override_usage = "tb learn [OPTIONS] (-- COMMAND... | --pid PID | --from FILE...)")]
 pub(crate) struct Learn {
     #[command(flatten)]
     pub(crate) policy: PolicyOption,
     /// Start afresh, and do not extend the policy that is there
     #[arg(long)]
     pub(crate) replace: bool,
+    /// Record a running process and its descendants, until Ctrl-C
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 22))]
+    pub(crate) pid: Option<u32>,
+    /// Read saved traces or strace logs; `-` is stdin
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    pub(crate) from: Vec<PathBuf>,
+    /// Also save the recording, for --from
+    #[arg(long, value_name = "FILE")]
+    pub(crate) save_trace: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    pub(crate) command: Vec<OsString>,
     #[command(flatten)]
     pub(crate) recording: Recording,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    pub(crate) command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -67,8 +80,12 @@ pub(crate) struct Recording {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Backend {
+    /// eBPF where it is to be had, and otherwise rootless
     Auto,
+    /// The fastest; it needs root
     Ebpf,
+    /// seccomp and ptrace
+    Rootless,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

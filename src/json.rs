@@ -20,6 +20,7 @@ pub(crate) struct Report<'a> {
 #[derive(Serialize)]
 struct Program<'a> {
     path: &'a PathPattern,
+    start_up_seen: bool,
     syscalls: BTreeSet<Syscall>,
     implied_syscalls: Vec<Syscall>,
     pledge: &'a BTreeSet<Pledge>,
@@ -74,6 +75,7 @@ impl<'a> Program<'a> {
         });
         Self {
             path,
+            start_up_seen: !program.start_up_unseen,
             implied_syscalls: implied_by(&syscalls).into_iter().map(|(call, _)| call).collect(),
             syscalls,
             pledge: &program.pledge,

@@ -1,52 +1,21 @@
 //! `tb learn`.
 
-use anyhow::{Result, anyhow};
-use tb_learn::{Learned, Observations};
-use tb_policy::{Policy, Syscall, event::Event};
-use tb_supervisor::{Invoker, Launch, Signals};
-use tb_trace::{Ending, Sink, ebpf};
+use std::{io, os::unix::fs::MetadataExt, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use tb_learn::Learned;
+use tb_policy::{Policy, Syscall};
+use tb_supervisor::{Ending, Invoker, Status};
 
 use crate::{
     FAILED_AROUND_PROGRAM,
-    cli::{Learn, Lsm, Recording},
+    cli::Learn,
+    collector::Collector,
+    sources,
     store::Destination,
     summary::{self, Saved},
-    terminal::{self, counted, say},
+    terminal::{self, shown},
 };
-
-#[derive(Default)]
-struct Collector(Observations);
-
-impl Sink for Collector {
-    fn event(&mut self, event: Event) {
-        self.0.add(event);
-    }
-
-    fn outlived(&mut self, tasks: usize) {
-        say(format_args!(
-            "the program left {} running; recording goes on until Ctrl-C",
-            counted(tasks, "thread")
-        ));
-    }
-}
-
-fn record(
-    launch: &Launch,
-    options: &Recording,
-    allow_io_uring: bool,
-    sink: &mut dyn Sink,
-) -> Result<Ending> {
-    let mut recorder = ebpf::Recorder::load(options.buffer_size)?;
-    match options.lsm {
-        Lsm::Always => {
-            recorder.add_lsm_hooks().map_err(|why| anyhow!("BPF LSM does not work here: {why}"))?
-        }
-        // Without the hooks, a recording in which a ring is used says that it is incomplete.
-        Lsm::Auto if allow_io_uring => drop(recorder.add_lsm_hooks()),
-        Lsm::Auto | Lsm::Never => {}
-    }
-    Ok(recorder.record(launch, &Signals::hold()?, allow_io_uring, sink)?)
-}
 
 fn allows_io_uring(policy: &Policy) -> bool {
     policy
@@ -86,21 +55,58 @@ fn save(run: &Policy, destination: &Destination, replace: bool) -> Result<Saved>
     }
 }
 
-pub(crate) fn run(arguments: Learn) -> Result<u8> {
-    let Learn { policy, replace, recording, command } = arguments;
-    let invoker = Invoker::find()?;
-    let destination = Destination::new(&policy.path, invoker.as_ref())?;
-    let existing = destination.read()?.policy.filter(|_| !replace);
-    let allow_io_uring = recording.allow_io_uring || existing.as_ref().is_some_and(allows_io_uring);
+fn is_same_file(first: &Path, second: &Path) -> bool {
+    let identity =
+        |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    first == second || (identity(first).is_some() && identity(first) == identity(second))
+}
 
-    let launch = Launch { command, invoker: invoker.filter(|_| !recording.as_root) };
-    let mut collector = Collector::default();
-    let ending = record(&launch, &recording, allow_io_uring, &mut collector)?;
-    let learned: Learned = collector.0.learn();
-    // Freeing a large recording piece by piece takes longer than exiting.
-    std::mem::forget(collector);
-    let saved = save(&learned.policy, &destination, replace)?;
+/// Returns what was learned, how the recording ended, and whether its trace was saved.
+fn record(
+    arguments: &Learn,
+    invoker: Option<&Invoker>,
+) -> Result<(Learned, Ending, io::Result<()>)> {
+    let Learn { policy, pid, from, save_trace, command, recording, .. } = arguments;
+    let recordings = sources::group(from);
+    if let Some(trace) = save_trace {
+        ensure!(
+            recordings.len() <= 1,
+            "a trace holds one recording; give --save-trace one at a time"
+        );
+        let is_taken = from.iter().chain([&policy.path]).any(|other| is_same_file(trace, other));
+        ensure!(!is_taken, "--save-trace would overwrite {}; name another file", shown(trace));
+    }
+
+    let mut collector = Collector::new(save_trace.as_deref(), invoker)?;
+    let ending = match (pid, recordings.first()) {
+        (Some(pid), _) => sources::attach(*pid, recording, &mut collector)?,
+        (_, Some(first)) => {
+            first.replay(Invoker::variables(invoker), &mut collector).map(|()| Ending::default())?
+        }
+        _ => sources::launch(command.clone(), invoker.cloned(), recording, &mut collector)?,
+    };
+    let (mut learned, trace_saved) = collector.finish();
+    for other in recordings.iter().skip(1) {
+        let mut collector = Collector::new(None, None)?;
+        other.replay(Invoker::variables(invoker), &mut collector)?;
+        learned.merge(collector.finish().0);
+    }
+    Ok((learned, ending, trace_saved))
+}
+
+pub(crate) fn run(mut arguments: Learn) -> Result<u8> {
+    let invoker = Invoker::find()?;
+    let destination = Destination::new(&arguments.policy.path, invoker.as_ref())?;
+    let existing = destination.read()?.policy.filter(|_| !arguments.replace);
+    arguments.recording.allow_io_uring |= existing.as_ref().is_some_and(allows_io_uring);
+
+    let (learned, ending, trace_saved) = record(&arguments, invoker.as_ref())?;
+    let saved = save(&learned.policy, &destination, arguments.replace)?;
     // The policy is safe, whatever has become of stderr.
     let _ = summary::print(&learned, ending, &saved, &destination.name);
-    Ok(if matches!(saved, Saved::Beside(_)) { FAILED_AROUND_PROGRAM } else { ending.status.code() })
+    trace_saved.context("the trace was not saved whole")?;
+    Ok(match saved {
+        Saved::Beside(_) => FAILED_AROUND_PROGRAM,
+        _ => ending.status.map_or(0, Status::code),
+    })
 }

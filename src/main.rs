@@ -1,10 +1,14 @@
 //! The `tb` command: arguments, wiring and exit codes.
 
 mod cli;
+mod collector;
+mod doctor;
 mod json;
 mod learn;
 mod merge;
+mod notes;
 mod show;
+mod sources;
 mod store;
 mod summary;
 mod terminal;
@@ -28,6 +32,7 @@ fn run(command: Command) -> anyhow::Result<u8> {
     match command {
         Command::Learn(arguments) => learn::run(arguments),
         Command::Show(arguments) => show::run(&arguments).map(|()| 0),
+        Command::Doctor => doctor::run().map(|can_record| if can_record { 0 } else { FAILED }),
         Command::Merge(arguments) => merge::run(&arguments).map(|()| 0),
     }
 }

@@ -22,7 +22,8 @@ pub(crate) fn heading(
         counted(program.paths.len(), "path"),
         counted(program.descriptors.len(), "descriptor"),
     ];
-    writeln!(out, "{BOLD}{}{BOLD:#}  {DIM}{}{DIM:#}", Printable(path), sizes.join(", "))
+    let partial = if program.start_up_unseen { ", start-up not seen" } else { "" };
+    writeln!(out, "{BOLD}{}{BOLD:#}  {DIM}{}{partial}{DIM:#}", Printable(path), sizes.join(", "))
 }
 
 pub(crate) fn promises(thread: &Thread) -> String {

@@ -6,13 +6,13 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use tb_learn::{Learned, UNNAMED};
+use tb_learn::Learned;
 use tb_policy::{PathPattern, Policy, Program, text::Printable};
-use tb_supervisor::Status;
-use tb_trace::Ending;
+use tb_supervisor::{Ending, Status};
 
 use crate::{
     cli::DEFAULT_POLICY,
+    notes::notes,
     show,
     terminal::{BOLD, DIM, WARNING, counted, joined, shell_word, shown, table},
 };
@@ -29,7 +29,8 @@ pub(crate) enum Saved {
     Beside(PathBuf),
 }
 
-fn how_it_ended(status: Status) -> String {
+fn how_it_ended(status: Option<Status>) -> String {
+    let Some(status) = status else { return "was recorded".to_owned() };
     match status {
         Status::Exited(code) => format!("exited with status {code}"),
         Status::Killed(number) => match Signal::try_from(i32::from(number)) {
@@ -101,38 +102,6 @@ fn growth(out: &mut dyn Write, before: &Policy, run: &Policy, name: &Path) -> io
     writeln!(out, "{BOLD}{} grew:{BOLD:#}", shown(name))?;
     table(out, None, lines.into_iter().take(LINES))?;
     more(out, total)
-}
-
-fn notes(learned: &Learned, ending: Ending) -> impl Iterator<Item = String> {
-    let is_unnamed = |(_, name): &&(PathPattern, String)| name.starts_with(UNNAMED);
-    let unnamed: usize =
-        learned.thread_counts.keys().filter(is_unnamed).map(|row| learned.thread_counts[row]).sum();
-    let notes = [
-        (unnamed > 0).then(|| {
-            format!(
-                "{} had no name. To give each a policy of its own, label it with\n\
-                 pthread_setname_np(3) or prctl(PR_SET_NAME), or your language's thread name.",
-                counted(unnamed, "thread")
-            )
-        }),
-        (ending.left_running > 0).then(|| {
-            format!(
-                "{} still ran when recording stopped, so how they end is not covered.",
-                counted(ending.left_running, "thread")
-            )
-        }),
-        learned.was_refused_io_uring.then(|| {
-            "The program asked for io_uring, which goes round syscall filters, and got ENOSYS.\n\
-             To let it have one, add --allow-io-uring."
-                .to_owned()
-        }),
-        learned.filters_itself.then(|| {
-            "The program installed a seccomp filter of its own. Calls that the filter denied\n\
-             are in the policy, like any other call that failed."
-                .to_owned()
-        }),
-    ];
-    notes.into_iter().flatten()
 }
 
 pub(crate) fn print(

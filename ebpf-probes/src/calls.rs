@@ -13,6 +13,7 @@ use crate::{
     descriptor::{follow_streams, note_descriptor},
     exec::leave_loader_if_entered,
     kernel::{Registers, Step, Typed, read_user, repeat},
+    lifecycle::current,
     maps::{self, Probe, index_of, recorded},
     report::report,
     scratch::{Scratch, checked_once},
@@ -29,7 +30,7 @@ const MAX_ITEMS: u64 = 1 << 23;
 #[btf_tracepoint(function = "sys_exit")]
 fn sys_exit(context: BtfTracePointContext) {
     let task = Typed::current_task();
-    if let Some(thread) = recorded(task) {
+    if let Some(thread) = current(task) {
         let registers = Registers::new(task, Typed(context.arg::<*const u8>(0).cast_mut()));
         call_returned(task, thread, registers, context.arg(1));
         thread.is_blocked = 0;

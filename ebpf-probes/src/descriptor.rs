@@ -52,7 +52,7 @@ fn stream_of(streams: &Streams, descriptor: u32, file: u64) -> u8 {
 }
 
 #[inline(always)]
-pub(crate) fn note_streams_at_exec(streams: &mut Streams) {
+pub(crate) fn note_standard_streams(streams: &mut Streams) {
     streams.origins = [0; FOLLOWED_DESCRIPTORS];
     for index in 0..3 {
         streams.files[index] = file_at(index as u32);

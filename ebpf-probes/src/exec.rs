@@ -7,22 +7,19 @@ use aya_ebpf::{
 };
 use tb_abi::{
     layout::Field,
-    maps::{Thread, phase},
+    maps::{Thread, is_called_by_loader, phase},
     wire::kind,
 };
 
 use crate::{
-    descriptor::note_streams_at_exec,
+    descriptor::note_standard_streams,
     kernel::{Memory, Registers, Typed, opaque, read_user},
-    lifecycle::{announce, note_ids, pid_level},
+    lifecycle::{announce, note_ids, take_as_reference},
     maps::{self, Probe, THREADS},
     path::{note_file, note_path, place_of_file, start_of_path},
     report::send_sighting,
     scratch::{Scratch, mix},
 };
-
-/// A dynamic loader's entry code is this short.
-const LOADER_ENTRY_BYTES: u64 = 128;
 
 #[inline(always)]
 fn runs_in_executable(task: Typed, registers: Registers) -> bool {
@@ -32,16 +29,11 @@ fn runs_in_executable(task: Typed, registers: Registers) -> bool {
 }
 
 /// Ends the loader phase once the executable's entry point has been reached.
-///
-/// The loader, and the constructors that it runs, are called from the loader's entry code, whose
-/// return address is the first word on the stack. The executable's own entry code overwrites it.
-/// Anything unforeseen ends the phase, so that no call of the program is taken for the loader's.
 #[inline(always)]
 pub(crate) fn leave_loader_if_entered(task: Typed, thread: &mut Thread, registers: Registers) {
     if thread.phase == phase::LOADER {
         let caller = read_user::<u64>(thread.stack_top - 8).unwrap_or(0);
-        if caller.wrapping_sub(thread.loader_entry) > LOADER_ENTRY_BYTES
-            || runs_in_executable(task, registers)
+        if !is_called_by_loader(caller, thread.loader_entry) || runs_in_executable(task, registers)
         {
             thread.phase = phase::PROGRAM;
         }
@@ -59,8 +51,7 @@ fn program_replaced(task: Typed, exec: Typed) -> Option<()> {
     let shared = maps::shared()?;
     if thread.phase == phase::IDLE {
         // This is tb's child, which still has tb's root and pid namespace.
-        shared.root = start_of_path(b'/').dentry;
-        shared.pid_level = pid_level(task);
+        take_as_reference(task, shared);
         note_ids(task, thread, shared.pid_level, true);
         announce(kind::NEW_PROCESS, thread, thread.id);
     }
@@ -73,7 +64,7 @@ fn program_replaced(task: Typed, exec: Typed) -> Option<()> {
     thread.stack_top = task.follow(Field::TaskMm).get(Field::MmStackTop);
     thread.loader_entry = registers.saved.get(Field::InstructionPointer);
     thread.is_named = 0;
-    note_streams_at_exec(&mut thread.streams);
+    note_standard_streams(&mut thread.streams);
 
     let scratch = maps::scratch(Probe::Exec)?;
     scratch.begin(thread.exec_call, 0);

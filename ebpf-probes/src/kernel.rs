@@ -15,13 +15,18 @@ use tb_abi::{
 };
 
 #[unsafe(no_mangle)]
-static LAYOUT: Layout = Layout { offsets: [0; FIELD_PATHS.len()], word_type: 0 };
+static LAYOUT: Layout = Layout { offsets: [0; FIELD_PATHS.len()], word_type: 0, attaches: 0 };
 
 const ENOSYS: i64 = 38;
 
 #[inline(always)]
 pub(crate) fn offset(field: Field) -> u64 {
     u64::from(opaque(&LAYOUT.offsets[field as usize]))
+}
+
+#[inline(always)]
+pub(crate) fn attaches() -> bool {
+    opaque(&LAYOUT.attaches) != 0
 }
 
 /// Reads a value that the compiler must assume nothing about, so that it keeps the bounds checks

@@ -3,15 +3,17 @@
 use aya_ebpf::{macros::btf_tracepoint, programs::BtfTracePointContext};
 use tb_abi::{
     layout::Field,
-    maps::{Loss, Thread, phase},
+    maps::{ATTACHED_THREAD, Loss, Shared, Thread, phase},
     spec::effect,
     wire::{Lifecycle, UNFINISHED, kind},
 };
 
 use crate::{
+    descriptor::note_standard_streams,
     exec::leave_loader_if_entered,
-    kernel::{Memory, Registers, Typed, add, offset, read, read_field},
+    kernel::{Memory, Registers, Typed, add, attaches, offset, opaque, read, read_field},
     maps::{self, Probe, THREADS, lose, recorded, send},
+    path::start_of_path,
     report::report,
     scratch::mix,
 };
@@ -21,8 +23,52 @@ const PF_IO_WORKER: u32 = 0x10;
 
 /// How deep in pid namespaces a task is.
 #[inline(always)]
-pub(crate) fn pid_level(task: Typed) -> u32 {
+fn pid_level(task: Typed) -> u32 {
     read_field(task.get(Field::TaskPid), Field::PidLevel)
+}
+
+/// Makes paths and ids relative to the root and the pid namespace of `task`, the current one.
+#[inline(always)]
+pub(crate) fn take_as_reference(task: Typed, shared: &mut Shared) {
+    (shared.root, shared.pid_level) = (start_of_path(b'/').dentry, pid_level(task));
+}
+
+/// The current task's state, if it is being recorded. A thread of a process that tb attached to is
+/// taken in when it is first seen, since user space can only name a process.
+#[inline(always)]
+pub(crate) fn current(task: Typed) -> Option<&'static mut Thread> {
+    if attaches() && THREADS.get(task).is_none_or(|thread| thread.phase >= phase::ATTACHED) {
+        take_in(task);
+    }
+    recorded(task)
+}
+
+#[inline(always)]
+fn take_in(task: Typed) -> Option<()> {
+    let leader = THREADS.get(task.follow(Field::TaskLeader))?;
+    let shared = maps::shared()?;
+    if leader.phase == phase::REFERENCE {
+        take_as_reference(task, shared);
+        leader.phase = phase::IDLE;
+    }
+    if leader.id & ATTACHED_THREAD == 0 {
+        return None;
+    }
+    let Some(thread) = THREADS.create(task) else {
+        lose(Loss::Untracked);
+        return None;
+    };
+    let pids = opaque(&leader.pids);
+    note_ids(task, thread, shared.pid_level, true);
+    (thread.id, thread.pids) = (thread.pids[1] | ATTACHED_THREAD, pids);
+    thread.image_context = mix(0, thread.id.into());
+    thread.context = thread.image_context;
+    // User space has given it the name that it has now.
+    (thread.phase, thread.is_named) = (phase::PROGRAM, 1);
+    note_standard_streams(&mut thread.streams);
+    add(&mut shared.progress.live, 1);
+    announce(kind::NEW_THREAD, thread, leader.id);
+    None
 }
 
 /// Notes a task's ids as the task itself sees them, and as tb does from `tb_level`.
@@ -54,7 +100,7 @@ fn task_newtask(context: BtfTracePointContext) {
 
 #[inline(always)]
 fn task_started(task: Typed, clone_flags: u64) -> Option<()> {
-    let parent = recorded(Typed::current_task())?;
+    let parent = current(Typed::current_task())?;
     let shared = maps::shared()?;
     let Some(thread) = THREADS.create(task) else {
         lose(Loss::Untracked);
@@ -86,6 +132,7 @@ fn task_rename(context: BtfTracePointContext) {
 
 #[inline(always)]
 fn task_renamed(task: Typed, name: u64) -> Option<()> {
+    current(Typed::current_task());
     let thread = THREADS.get(task).filter(|thread| thread.is_worker == 0)?;
     if let Some(number) = Registers::of(Typed::current_task()).unfinished_call()
         && maps::spec(number)?.effect == effect::EXEC
@@ -116,7 +163,7 @@ fn sched_process_exit(_context: BtfTracePointContext) {
 
 #[inline(always)]
 fn task_exits(task: Typed) -> Option<()> {
-    let thread = recorded(task)?;
+    let thread = current(task)?;
     let registers = Registers::of(task);
     if let Some(number) = registers.unfinished_call()
         && thread.is_worker == 0

@@ -123,7 +123,7 @@ pub(crate) fn described(operation: u64) -> Option<&'static mut u64> {
 /// The state of `task`, if it is being recorded.
 #[inline(always)]
 pub(crate) fn recorded(task: Typed) -> Option<&'static mut Thread> {
-    THREADS.get(task).filter(|thread| thread.phase != phase::IDLE)
+    THREADS.get(task).filter(|thread| matches!(thread.phase, phase::LOADER | phase::PROGRAM))
 }
 
 #[inline(always)]

@@ -21,6 +21,7 @@ fields! {
     TaskFs = "task_struct.fs",
     TaskMm = "task_struct.mm",
     TaskPid = "task_struct.thread_pid",
+    TaskLeader = "task_struct.group_leader",
     TaskPending = "task_struct.pending.signal",
     FilesTable = "files_struct.fdt",
     TableSize = "fdtable.max_fds",
@@ -90,4 +91,6 @@ pub struct Layout {
     pub offsets: [u32; FIELD_PATHS.len()],
     /// The BTF id of a struct that starts with a plain 64-bit number, or 0 if there is no cast.
     pub word_type: u32,
+    /// 1 if the probes must look out for threads that were already running.
+    pub attaches: u32,
 }

@@ -110,6 +110,23 @@ pub mod phase {
     pub const IDLE: u8 = 0;
     pub const LOADER: u8 = 1;
     pub const PROGRAM: u8 = 2;
+    /// The first thread of a process that was already running, until the probes have seen it.
+    pub const ATTACHED: u8 = 3;
+    /// tb itself, until the probes have taken its root and its pid namespace.
+    pub const REFERENCE: u8 = 4;
+}
+
+/// Set in the number of a thread that was already running. The rest is its id, as tb sees it.
+pub const ATTACHED_THREAD: u32 = 1 << 31;
+
+/// Whether a program is still in its loader, given the first word on its stack.
+///
+/// The loader, and the constructors that it runs, are called from the loader's entry code, whose
+/// return address that word is. The executable's own entry code overwrites it. Anything unforeseen
+/// ends the phase, so that no call of the program is taken for the loader's.
+pub const fn is_called_by_loader(first_word: u64, loader_entry: u64) -> bool {
+    const ENTRY_CODE_BYTES: u64 = 128;
+    first_word.wrapping_sub(loader_entry) <= ENTRY_CODE_BYTES
 }
 
 /// Descriptors below this are followed through `dup` to the standard stream that they copy.

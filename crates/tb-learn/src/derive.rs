@@ -1,6 +1,9 @@
 //! From observations to a policy.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use tb_policy::{
     Access, PathPattern, Paths, Policy, Program, Promise, Thread,
@@ -23,10 +26,24 @@ pub struct Learned {
     pub policy: Policy,
     /// How many threads each row of each program stands for.
     pub thread_counts: BTreeMap<(PathPattern, String), usize>,
+    /// Where each program was when it ran.
+    pub executables: BTreeMap<PathPattern, PathBuf>,
     /// The program asked for an io_uring and was told that there is none.
     pub was_refused_io_uring: bool,
     /// The program put a seccomp filter on itself, so calls that failed may have been denied.
     pub filters_itself: bool,
+}
+
+impl Learned {
+    pub fn merge(&mut self, other: Self) {
+        self.policy.merge(other.policy);
+        for (row, count) in other.thread_counts {
+            *self.thread_counts.entry(row).or_default() += count;
+        }
+        self.executables.extend(other.executables);
+        self.was_refused_io_uring |= other.was_refused_io_uring;
+        self.filters_itself |= other.filters_itself;
+    }
 }
 
 fn operations(seen: &Seen) -> impl Iterator<Item = &Operation> + Clone {
@@ -99,7 +116,7 @@ impl<'a> Builder<'a> {
             }
 
             // What a call that has yet to connect needs depends on an address that comes later.
-            if !(operation.outcome == Outcome::Unfinished && operation.name() == "connect") {
+            if !(operation.address().is_none() && operation.name() == "connect") {
                 let need = pledge::need(operation);
                 if need == Need::Never {
                     self.program.beyond_pledge.insert(operation.call.to_string());
@@ -147,7 +164,10 @@ impl Observations {
                 speller: &speller,
                 runtime: Runtime::of(self.own_operations(record)),
                 chosen_ports,
-                program: Program::default(),
+                program: Program {
+                    start_up_unseen: !record.was_seen_starting,
+                    ..Program::default()
+                },
                 needs: BTreeSet::new(),
                 descriptors: Descriptors::default(),
             };
@@ -166,6 +186,11 @@ impl Observations {
         Learned {
             policy,
             thread_counts,
+            executables: self
+                .programs
+                .iter()
+                .map(|record| (speller.spell(&record.path), record.path.clone()))
+                .collect(),
             was_refused_io_uring: self.any(is_refused_io_uring),
             filters_itself: self.any(installs_filter),
         }

@@ -7,8 +7,8 @@ use std::{
 
 use foldhash::HashMap;
 use tb_policy::{
-    Variables,
-    event::{Event, Gap, Origin, Phase, SharedOperation, Tally, ThreadId},
+    Gap, Variables,
+    event::{Event, Origin, Phase, SharedOperation, Tally, ThreadId},
     text::escape,
 };
 
@@ -30,6 +30,7 @@ pub(crate) struct Row {
 pub(crate) struct ProgramRecord {
     pub(crate) path: PathBuf,
     pub(crate) is_launched: bool,
+    pub(crate) was_seen_starting: bool,
     pub(crate) loader: Seen,
     /// By name, and whether the row is of forked children.
     rows: BTreeMap<(String, bool), u32>,
@@ -96,12 +97,18 @@ impl Observations {
         }
     }
 
-    fn first_thread(&mut self, path: PathBuf, is_launched: bool) -> ThreadRecord {
+    fn first_thread(
+        &mut self,
+        path: PathBuf,
+        is_launched: bool,
+        is_starting: bool,
+    ) -> ThreadRecord {
         let program = *self.program_indexes.entry(path).or_insert_with_key(|path| {
             self.programs.push(ProgramRecord { path: path.clone(), ..ProgramRecord::default() });
             self.programs.len() as u32 - 1
         });
         self.programs[program as usize].is_launched |= is_launched;
+        self.programs[program as usize].was_seen_starting |= is_starting;
         ThreadRecord { program, row: None, is_first: true, is_forked: false }
     }
 
@@ -110,8 +117,9 @@ impl Observations {
             Some(ThreadRecord { row: None, ..*self.threads.get(other.0 as usize)? })
         };
         let record = match origin {
-            Origin::Launch(path) => self.first_thread(path, true),
-            Origin::Exec(path) => self.first_thread(path, false),
+            Origin::Launch(path) => self.first_thread(path, true, true),
+            Origin::Exec(path) => self.first_thread(path, false, true),
+            Origin::Attach { program, is_root } => self.first_thread(program, is_root, false),
             Origin::Thread(parent) => ThreadRecord { is_first: false, ..like(parent)? },
             Origin::Fork(parent) => {
                 ThreadRecord { is_first: true, is_forked: true, ..like(parent)? }

@@ -1,7 +1,9 @@
 //! What a recorder yields, whatever its source.
+//!
+//! Saved traces hold these types by position, so new fields need a new trace version, and new
+//! variants go last.
 
 use std::{
-    fmt,
     hash::{BuildHasher, Hash, Hasher},
     net::SocketAddr,
     ops::Deref,
@@ -9,18 +11,20 @@ use std::{
     sync::Arc,
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
-    Syscall, Variables,
+    Gap, Syscall, Variables, raw_path,
     signature::{Field, Operand, Signature, Usage},
 };
 
 /// One thread, in one program, under one name. Ids count up from 0 in a recording.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ThreadId(pub u32);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// Comes first: where the program was started.
+    /// Where the program was started.
     Began(Variables),
     Started {
         thread: ThreadId,
@@ -45,20 +49,26 @@ pub enum Event {
     Gap(Gap),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Origin {
     /// The first thread of the program that tb was asked to record.
-    Launch(PathBuf),
+    Launch(#[serde(with = "raw_path")] PathBuf),
     /// The first thread of a program that the tree ran.
-    Exec(PathBuf),
+    Exec(#[serde(with = "raw_path")] PathBuf),
     Thread(ThreadId),
     /// The first thread of a child that was forked.
     Fork(ThreadId),
     /// The same thread as that one, which has been given another name.
     Rename(ThreadId),
+    /// The first thread of a program that was already running.
+    Attach {
+        #[serde(with = "raw_path")]
+        program: PathBuf,
+        is_root: bool,
+    },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Phase {
     /// Before the executable's entry point.
     Loader,
@@ -66,7 +76,7 @@ pub enum Phase {
 }
 
 /// How often something happened, and when. The clock ticks whenever a thread does something new.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     pub count: u64,
     pub first: u64,
@@ -86,7 +96,7 @@ impl Tally {
 }
 
 /// A call, less whatever no policy depends on.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Operation {
     pub call: Syscall,
     pub outcome: Outcome,
@@ -133,24 +143,24 @@ impl PartialEq for SharedOperation {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Outcome {
     Succeeded,
     Failed(u16),
-    /// The thread slept or ended in the call.
-    Unfinished,
+    /// The call has not returned, or no policy depends on how it did.
+    Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Target {
     None,
     Descriptor(Descriptor),
     /// A resolved path, and the directory descriptor that it was looked up from.
-    Path(PathBuf, Option<Descriptor>),
+    Path(#[serde(with = "raw_path")] PathBuf, Option<Descriptor>),
     Address(Address),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Descriptor {
     /// Which of the standard streams that the program started with this is, or is a copy of.
     pub stream: Option<Stream>,
@@ -167,7 +177,7 @@ impl Descriptor {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Stream {
     Stdin,
     Stdout,
@@ -186,25 +196,35 @@ impl Stream {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Object {
-    File(PathBuf),
+    File(#[serde(with = "raw_path")] PathBuf),
     Pipe,
     Socket(Socket),
     /// Something in no directory, by its kind: `eventfd`, `eventpoll`, `memfd` and so on.
     Anonymous(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Socket {
     pub family: u16,
     pub kind: u8,
-    pub protocol: u16,
     pub role: Role,
 }
 
+impl Socket {
+    pub fn used_as(self, role: Role) -> Self {
+        let is_internet = [libc::AF_INET, libc::AF_INET6].contains(&self.family.into());
+        if is_internet && i32::from(self.kind) == libc::SOCK_STREAM {
+            Self { role, ..self }
+        } else {
+            self
+        }
+    }
+}
+
 /// What a TCP socket is being used as. Other sockets are always `Fresh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Role {
     Fresh,
     /// A listener, or a connection that one accepted.
@@ -212,10 +232,10 @@ pub enum Role {
     Client,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Address {
     Internet(SocketAddr),
-    Unix(PathBuf),
+    Unix(#[serde(with = "raw_path")] PathBuf),
     Abstract(Vec<u8>),
     /// Only the family is known, or matters.
     Family(u16),
@@ -297,45 +317,6 @@ impl Operation {
             match (target, operands.get(index).or(operands.first())?) {
                 (Target::Path(path, _), Operand::Path { usage, .. }) => Some((&**path, *usage)),
                 _ => None,
-            }
-        })
-    }
-}
-
-/// Why a recording is incomplete.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Gap {
-    BufferFull,
-    Unreadable(Syscall),
-    PathTooLong,
-    /// The kernel did not run a probe, or had no memory for a thread's state.
-    Untracked,
-    RingUnseen,
-    UnreadArguments(Syscall),
-}
-
-impl fmt::Display for Gap {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::BufferFull => {
-                "events came faster than tb read them; record again with a larger --buffer-size"
-            }
-            Self::Unreadable(call) => {
-                return write!(formatter, "an argument of {call} could not be read; record again");
-            }
-            Self::PathTooLong => {
-                "a call's paths were longer than 20 KiB; use shallower directories"
-            }
-            Self::Untracked => "the kernel did not report on some threads or calls; record again",
-            Self::RingUnseen => {
-                "the program used io_uring, whose work only BPF LSM hooks can see; \
-                 record where BPF LSM is active, or without --allow-io-uring"
-            }
-            Self::UnreadArguments(call) => {
-                return write!(
-                    formatter,
-                    "tb cannot read the arguments of {call}; use a 64-bit build"
-                );
             }
         })
     }

@@ -1,17 +1,21 @@
 //! tb's vocabulary: the events that every recorder yields, and the [`Policy`] of which every
 //! mechanism's policy is a view.
 
+pub mod constants;
 pub mod event;
 pub mod file;
+mod gap;
 pub mod grant;
 mod network;
 mod pattern;
 mod policy;
+mod raw_path;
 pub mod signature;
 mod syscall;
 pub mod text;
 mod words;
 
+pub use gap::Gap;
 pub use network::{Direction, Endpoint, Host};
 pub use pattern::{PathPattern, Variables};
 pub use policy::{Paths, Policy, Program, Runtime, Thread};

@@ -1,6 +1,6 @@
 //! The one policy, of which each mechanism's is a view.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use serde::Deserialize;
 
@@ -21,6 +21,8 @@ pub struct Policy {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Program {
+    /// It was only ever seen already running, so what it needs to start is not here.
+    pub start_up_unseen: bool,
     pub pledge: BTreeSet<Pledge>,
     /// Calls that no pledge promise allows.
     pub beyond_pledge: BTreeSet<String>,
@@ -48,15 +50,19 @@ pub struct Runtime {
     pub paths: Paths,
 }
 
-fn merge_maps<K: Ord, V: Default>(
+fn merge_maps<K: Ord, V>(
     into: &mut BTreeMap<K, V>,
     from: BTreeMap<K, V>,
     merge: impl Fn(&mut V, V),
 ) {
     if into.is_empty() {
-        *into = from;
-    } else {
-        from.into_iter().for_each(|(key, value)| merge(into.entry(key).or_default(), value));
+        return *into = from;
+    }
+    for (key, value) in from {
+        match into.entry(key) {
+            Entry::Occupied(mut held) => merge(held.get_mut(), value),
+            Entry::Vacant(place) => drop(place.insert(value)),
+        }
     }
 }
 
@@ -95,7 +101,17 @@ impl Program {
     }
 
     fn merge(&mut self, other: Self) {
-        let Self { pledge, beyond_pledge, network, paths, descriptors, threads, runtime } = other;
+        let Self {
+            start_up_unseen,
+            pledge,
+            beyond_pledge,
+            network,
+            paths,
+            descriptors,
+            threads,
+            runtime,
+        } = other;
+        self.start_up_unseen &= start_up_unseen;
         self.pledge.extend(pledge);
         self.beyond_pledge.extend(beyond_pledge);
         self.network.extend(network);

@@ -43,7 +43,7 @@ fn random_policy(random: &mut fastrand::Rng) -> Policy {
     };
     let mut policy = Policy::default();
     for _ in 0..random.usize(..3) {
-        let mut program = Program::default();
+        let mut program = Program { start_up_unseen: random.bool(), ..Program::default() };
         for _ in 0..random.usize(..5) {
             let text = tb_policy::text::escape(name(random));
             program.pledge.extend(random.choice(Pledge::ALL));

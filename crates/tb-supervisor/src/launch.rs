@@ -3,24 +3,29 @@
 use std::{
     env,
     ffi::{CString, OsString},
-    fs::File,
-    io::{self, Read},
+    io,
+    num::NonZero,
     os::{
-        fd::{FromRawFd, OwnedFd},
+        fd::{FromRawFd, OwnedFd, RawFd},
         unix::ffi::OsStringExt,
     },
-    path::PathBuf,
     ptr,
+    sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst},
+    thread::sleep,
+    time::Duration,
 };
 
 use nix::{
     errno::Errno,
-    fcntl::OFlag,
-    unistd::{self, ForkResult, Pid},
+    sys::{
+        mman::{MapFlags, ProtFlags, mmap_anonymous},
+        wait::{Id, WaitPidFlag, WaitStatus, waitid},
+    },
+    unistd::Pid,
 };
 use tb_policy::{Variables, text::Printable};
 
-use crate::{Invoker, Signals};
+use crate::{Invoker, Signals, Task, proc::pid};
 
 /// How a program ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +59,9 @@ pub enum LaunchError {
     NotFound(OsString),
     #[error("cannot run {}: {}", Printable(.0.display()), .1.desc())]
     NotExecutable(OsString, Errno),
-    #[error("cannot start the program: {0}")]
+    #[error("cannot trace the program: {}; `tb doctor` says what would let tb record here", .0.desc())]
+    Untraceable(Errno),
+    #[error("cannot start the program")]
     Setup(#[from] io::Error),
 }
 
@@ -64,7 +71,7 @@ impl LaunchError {
         match self {
             Self::NotFound(_) => 127,
             Self::NotExecutable(..) => 126,
-            Self::Setup(_) => 125,
+            Self::Untraceable(_) | Self::Setup(_) => 125,
         }
     }
 }
@@ -76,14 +83,24 @@ pub struct Launch {
     pub invoker: Option<Invoker>,
 }
 
-pub struct Child {
-    pub pid: Pid,
-    name: OsString,
-    failure: File,
+/// What a child and tb tell each other, in memory that they share: once a filter is on, the child
+/// may be able to make no call at all.
+#[repr(C)]
+struct Mailbox {
+    is_released: AtomicBool,
+    /// 0 until the child is prepared. Then 1, or 2 more than the descriptor that it has for tb.
+    prepared: AtomicI32,
+    setup_errno: AtomicI32,
+    exec_errno: AtomicI32,
 }
 
-const SETUP_FAILED: u8 = 0;
-const EXEC_FAILED: u8 = 1;
+const PAUSE: Duration = Duration::from_micros(20);
+
+pub struct Child {
+    pub task: Task,
+    name: OsString,
+    mailbox: &'static Mailbox,
+}
 
 fn c_strings(strings: impl Iterator<Item = Vec<u8>>) -> io::Result<Vec<CString>> {
     Ok(strings.map(CString::new).collect::<Result<_, _>>()?)
@@ -96,22 +113,18 @@ fn pointers(strings: &[CString]) -> Vec<*const libc::c_char> {
 impl Launch {
     /// What `$HOME` and `$CWD` will be for the program.
     pub fn variables(&self) -> Variables {
-        let own_home = || env::var_os("HOME").map(PathBuf::from);
-        let home = self.invoker.as_ref().map_or_else(own_home, Invoker::home);
-        Variables {
-            home: home.and_then(|home| home.canonicalize().ok()),
-            cwd: env::current_dir().ok(),
-        }
+        Invoker::variables(self.invoker.as_ref())
     }
 
-    /// Forks and execs. `prepare` runs in the child, while it still has tb's privileges.
+    /// Starts a child that waits for [`Child::release`], runs `prepare` with tb's privileges, and
+    /// execs. `prepare` may return a descriptor for tb.
     ///
     /// # Safety
     /// `prepare` must not allocate or take a lock, since another thread may hold one at the fork.
     pub unsafe fn spawn(
         &self,
         signals: &Signals,
-        prepare: impl FnOnce() -> nix::Result<()>,
+        prepare: impl FnOnce() -> nix::Result<Option<RawFd>>,
     ) -> io::Result<Child> {
         let mut environment: Vec<_> = env::vars_os().collect();
         if let Some(invoker) = &self.invoker {
@@ -123,59 +136,93 @@ impl Launch {
         let environment = c_strings(assignments)?;
         let arguments = c_strings(self.command.iter().cloned().map(OsString::into_vec))?;
         let (argv, envp) = (pointers(&arguments), pointers(&environment));
-        let (failure, report) = unistd::pipe2(OFlag::O_CLOEXEC)?;
+        let mailbox = Mailbox::new()?;
+        let tb = Pid::this();
 
-        // SAFETY: the child makes only plain syscalls until it execs or exits.
-        if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
-            return Ok(Child {
-                pid: child,
-                name: self.command[0].clone(),
-                failure: failure.into(),
-            });
+        // The child shares tb's descriptors until it execs, which is how it hands one over.
+        // SAFETY: this is a fork, and the child makes only plain syscalls until it execs or exits.
+        let task = Errno::result(unsafe {
+            libc::syscall(libc::SYS_clone, libc::CLONE_FILES | libc::SIGCHLD, 0, 0, 0, 0)
+        })?;
+        if task != 0 {
+            return Ok(Child { task: task as Task, name: self.command[0].clone(), mailbox });
         }
-        let ready = signals.restore().and_then(|()| prepare());
-        let failed =
-            match ready.and_then(|()| self.invoker.as_ref().map_or(Ok(()), Invoker::assume)) {
-                Err(errno) => [SETUP_FAILED, errno as u8],
-                Ok(()) => {
-                    // SAFETY: both arrays end in null, and their strings are alive.
-                    unsafe { libc::execvpe(argv[0], argv.as_ptr(), envp.as_ptr()) };
-                    [EXEC_FAILED, Errno::last() as u8]
-                }
-            };
-        let _ = unistd::write(report, &failed);
+        while !mailbox.is_released.load(SeqCst) && Pid::parent() == tb {
+            sleep(PAUSE);
+        }
+        let set_up = || {
+            mailbox.is_released.load(SeqCst).then_some(()).ok_or(Errno::ESRCH)?;
+            signals.restore()?;
+            mailbox.prepared.store(prepare()?.map_or(1, |descriptor| descriptor + 2), SeqCst);
+            self.invoker.as_ref().map_or(Ok(()), Invoker::assume)
+        };
+        match set_up() {
+            Err(errno) => mailbox.setup_errno.store(errno as i32, SeqCst),
+            Ok(()) => {
+                // SAFETY: both arrays end in null, and their strings are alive.
+                unsafe { libc::execvpe(argv[0], argv.as_ptr(), envp.as_ptr()) };
+                mailbox.exec_errno.store(Errno::last_raw(), SeqCst);
+            }
+        }
         // SAFETY: it ends the child without running the parent's exit handlers.
         unsafe { libc::_exit(125) }
     }
 }
 
-impl Child {
-    /// Waits until the child has exec'd or given up, and says which.
-    pub fn started(&mut self) -> Result<(), LaunchError> {
-        let mut report = Vec::new();
-        self.failure.read_to_end(&mut report)?;
-        let [stage, errno] = report[..] else { return Ok(()) };
-        Err(match (stage, Errno::from_raw(errno.into())) {
-            (EXEC_FAILED, Errno::ENOENT) => LaunchError::NotFound(self.name.clone()),
-            (EXEC_FAILED, errno) => LaunchError::NotExecutable(self.name.clone(), errno),
-            (_, errno) => LaunchError::Setup(errno.into()),
-        })
-    }
-
-    /// The child's status, if it has ended.
-    pub fn try_wait(&self) -> io::Result<Option<Status>> {
-        let mut status = 0;
-        // SAFETY: `status` is valid to write.
-        let pid =
-            Errno::result(unsafe { libc::waitpid(self.pid.as_raw(), &mut status, libc::WNOHANG) })?;
-        Ok((pid != 0).then(|| Status::from_wait(status)))
+impl Mailbox {
+    fn new() -> nix::Result<&'static Self> {
+        let size = NonZero::new(size_of::<Self>()).ok_or(Errno::EINVAL)?;
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the new mapping is zeroed, which is a valid `Mailbox`, and is never unmapped.
+        Ok(unsafe { mmap_anonymous(None, size, protection, MapFlags::MAP_SHARED)?.cast().as_ref() })
     }
 }
 
-pub fn open_pidfd(pid: Pid) -> nix::Result<OwnedFd> {
+impl Child {
+    /// Lets the child go on, and waits until it is prepared.
+    pub fn release(&self) -> Result<Option<OwnedFd>, LaunchError> {
+        self.mailbox.is_released.store(true, SeqCst);
+        loop {
+            let has_ended = waitid(
+                Id::Pid(pid(self.task)),
+                WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT,
+            );
+            match (self.mailbox.prepared.load(SeqCst), has_ended) {
+                (0, Ok(WaitStatus::StillAlive)) => sleep(PAUSE),
+                (0, _) => return self.check().and(Err(io::Error::other("it was killed").into())),
+                (1, _) => return Ok(None),
+                // SAFETY: the child opened it in the table that it shares with tb, and leaves it to tb.
+                (descriptor, _) => {
+                    return Ok(Some(unsafe { OwnedFd::from_raw_fd(descriptor - 2) }));
+                }
+            }
+        }
+    }
+
+    /// Says why the child could not become the program, if it has given up.
+    pub fn check(&self) -> Result<(), LaunchError> {
+        match (self.mailbox.setup_errno.load(SeqCst), self.mailbox.exec_errno.load(SeqCst)) {
+            (0, 0) => Ok(()),
+            (0, libc::ENOENT) => Err(LaunchError::NotFound(self.name.clone())),
+            (0, errno) => {
+                Err(LaunchError::NotExecutable(self.name.clone(), Errno::from_raw(errno)))
+            }
+            (errno, _) => Err(io::Error::from_raw_os_error(errno).into()),
+        }
+    }
+
+    pub fn wait(&self) -> io::Result<Status> {
+        let mut status = 0;
+        // SAFETY: `status` is valid to write.
+        Errno::result(unsafe { libc::waitpid(self.task as i32, &mut status, 0) })?;
+        Ok(Status::from_wait(status))
+    }
+}
+
+pub fn open_pidfd(process: Task) -> nix::Result<OwnedFd> {
     // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
     unsafe {
-        let descriptor = Errno::result(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0))?;
+        let descriptor = Errno::result(libc::syscall(libc::SYS_pidfd_open, process, 0))?;
         Ok(OwnedFd::from_raw_fd(descriptor as i32))
     }
 }

@@ -1,10 +1,21 @@
 //! Starts and supervises a program as if tb were not there.
+//!
+//! A filter chain has one seccomp listener and a thread has one tracer, so everything that needs
+//! either goes through the one [`Supervisor`].
 
 pub mod filter;
+mod interrupted;
 mod launch;
+mod listener;
+pub mod proc;
 mod signals;
+mod supervisor;
+mod tracee;
+mod tracer;
 mod user;
+mod waker;
 
 pub use launch::{Child, Launch, LaunchError, Status, open_pidfd};
 pub use signals::{Signals, Stop};
+pub use supervisor::{Call, Ending, Entry, Observer, Supervisor, Task, Verdict};
 pub use user::Invoker;

@@ -14,8 +14,11 @@ use nix::{
     unistd::Pid,
 };
 
+use crate::{Task, proc::pid};
+
 const ENDING: [Signal; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
-const OTHERS: [Signal; 5] = [SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGCHLD];
+const OTHERS: [Signal; 4] = [SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH];
+const STOPS: [Signal; 3] = [SIGTSTP, SIGTTIN, SIGTTOU];
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
@@ -53,6 +56,17 @@ impl Signals {
         Ok(Self { pending, inherited_mask, inherited_sigchld })
     }
 
+    /// Keeps Ctrl-Z from stopping tb before the program, which cannot act on it without tb.
+    pub(crate) fn hold_stops(&self) -> io::Result<()> {
+        Ok(SigSet::from_iter(STOPS).thread_block()?)
+    }
+
+    /// Stops tb now, if a signal that [`Self::hold_stops`] held back asked it to.
+    pub(crate) fn stop_if_asked(&self) -> io::Result<()> {
+        SigSet::from_iter(STOPS).thread_unblock()?;
+        self.hold_stops()
+    }
+
     /// In a forked child: puts back what tb inherited.
     pub(crate) fn restore(&self) -> nix::Result<()> {
         let ignored = SIGPIPE_WAS_IGNORED.load(Relaxed);
@@ -65,7 +79,7 @@ impl Signals {
     }
 
     /// Passes what is pending on to `program`, if that is still running.
-    pub fn forward(&self, program: Option<Pid>) -> io::Result<Option<Stop>> {
+    pub fn forward(&self, program: Option<Task>) -> io::Result<Option<Stop>> {
         let mut stop = None;
         while let Some(info) = self.pending.read_signal()? {
             let signal = Signal::try_from(info.ssi_signo as i32)?;
@@ -74,11 +88,9 @@ impl Signals {
             let reached_it = info.ssi_code == libc::SI_KERNEL && !(signal == SIGHUP && is_leader());
             match program {
                 None if ENDING.contains(&signal) => stop = Some(Stop),
-                Some(pid)
-                    if signal != SIGCHLD && !reached_it && info.ssi_pid != pid.as_raw() as u32 =>
-                {
+                Some(task) if !reached_it && info.ssi_pid != task => {
                     // It may have become somebody whom tb cannot signal, as without tb.
-                    let _ = kill(pid, signal);
+                    let _ = kill(pid(task), signal);
                 }
                 _ => {}
             }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use nix::unistd::{self, Gid, Uid, User};
+use tb_policy::Variables;
 
 /// The user who ran tb through `sudo`. The program runs as them, and tb's files are theirs.
 #[derive(Clone, Debug)]
@@ -35,8 +36,14 @@ impl Invoker {
         Ok(Some(Self { uid: uid.into(), gid, groups, account }))
     }
 
-    pub(crate) fn home(&self) -> Option<PathBuf> {
-        Some(self.account.as_ref()?.dir.clone())
+    /// `$HOME` and `$CWD` for a program that is started here, as `invoker` or else as tb's user.
+    pub fn variables(invoker: Option<&Self>) -> Variables {
+        let own_home = || env::var_os("HOME").map(PathBuf::from);
+        let home = invoker.map_or_else(own_home, |user| Some(user.account.as_ref()?.dir.clone()));
+        Variables {
+            home: home.and_then(|home| home.canonicalize().ok()),
+            cwd: env::current_dir().ok(),
+        }
     }
 
     /// Undoes what `sudo` did to the environment, as far as that can be known.

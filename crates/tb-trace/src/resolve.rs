@@ -87,6 +87,11 @@ impl Resolver {
         self.directories.entry(path.to_owned()).or_insert(read_link(path)).clone()
     }
 
+    /// Lets changes that others make to directories show.
+    pub(crate) fn forget_directories(&mut self) {
+        self.directories.clear();
+    }
+
     /// Takes in what an operation did to links. `link_text` is a new link's contents.
     pub(crate) fn note(&mut self, operation: &Operation, link_text: &[u8]) {
         let mut contents = operation.name().starts_with("symlink").then(|| link_text.to_vec());
@@ -105,7 +110,8 @@ impl Resolver {
 }
 
 fn own_proc_path(path: &Path, own: &[u32]) -> Option<PathBuf> {
-    let mut names = path.strip_prefix("/proc").ok()?.iter();
+    path.as_os_str().as_bytes().strip_prefix(b"/proc/")?;
+    let mut names = path.iter().skip(2);
     let pid = names.next()?.to_str()?.parse().ok()?;
     own.contains(&pid).then(|| Path::new("/proc/self").iter().chain(names).collect())
 }

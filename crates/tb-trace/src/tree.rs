@@ -1,14 +1,19 @@
 //! Turns what happens to a source's tasks into the events of threads.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use foldhash::HashMap;
-use tb_policy::event::{Event, Operation, Origin, Phase, SharedOperation, Tally, Target, ThreadId};
+use tb_policy::{
+    Gap, Syscall,
+    event::{Event, Operation, Origin, Outcome, Phase, SharedOperation, Tally, Target, ThreadId},
+};
+use tb_supervisor::Task;
 
-use crate::Sink;
-
-/// A source's own number for a task.
-pub(crate) type Task = u32;
+use crate::{
+    Sink,
+    arguments::Reading,
+    resolve::{Resolver, with_own_proc},
+};
 
 #[derive(Default)]
 struct State {
@@ -18,21 +23,40 @@ struct State {
     names: HashMap<Vec<u8>, ThreadId>,
     /// It only does work for `thread`, which is another task's.
     is_worker: bool,
+    /// Repeats that have not been reported, for sources that see every call.
+    repeats: HashMap<(ThreadId, Phase, Operation), Tally>,
 }
 
 pub(crate) struct Tree<'a> {
     pub(crate) sink: &'a mut dyn Sink,
+    /// Whether the source sees what an io_uring does.
+    pub(crate) sees_rings: bool,
     tasks: HashMap<Task, State>,
     started: u32,
+    position: u64,
+    gaps: BTreeSet<Gap>,
 }
 
 impl<'a> Tree<'a> {
     pub(crate) fn new(sink: &'a mut dyn Sink) -> Self {
-        Self { sink, tasks: HashMap::default(), started: 0 }
+        Self {
+            sink,
+            sees_rings: false,
+            tasks: HashMap::default(),
+            started: 0,
+            position: 0,
+            gaps: BTreeSet::new(),
+        }
     }
 
     pub(crate) fn thread(&self, task: Task) -> Option<ThreadId> {
         self.tasks.get(&task)?.thread
+    }
+
+    pub(crate) fn gap(&mut self, gap: Gap) {
+        if self.gaps.insert(gap.clone()) {
+            self.sink.event(Event::Gap(gap));
+        }
     }
 
     fn start(&mut self, origin: Origin) -> ThreadId {
@@ -42,7 +66,8 @@ impl<'a> Tree<'a> {
         thread
     }
 
-    fn begin(&mut self, task: Task, origin: Origin) -> ThreadId {
+    pub(crate) fn begin(&mut self, task: Task, origin: Origin) -> ThreadId {
+        self.exited(task);
         let thread = self.start(origin);
         self.tasks.insert(task, State { thread: Some(thread), ..State::default() });
         thread
@@ -63,18 +88,23 @@ impl<'a> Tree<'a> {
     }
 
     /// A successful exec is both the last call of the old program and the first of the new one's
-    /// loader phase. Only the latter needs the dynamic loader.
-    pub(crate) fn executed(&mut self, task: Task, exec: &SharedOperation, position: u64) {
+    /// loader phase. Only the latter needs the dynamic loader. `former` is the task's number before.
+    pub(crate) fn executed(
+        &mut self,
+        task: Task,
+        former: Task,
+        exec: &SharedOperation,
+        position: u64,
+    ) {
         let Some(Target::Path(program, _)) = exec.targets.first() else { return };
-        let program = Path::to_owned(program);
-        let origin = if let Some(thread) = self.thread(task) {
+        let origin = if let Some(thread) = self.thread(former) {
             let mut call = Operation::clone(exec);
             call.targets.truncate(2);
             self.performed(thread, Phase::Program, call.into(), Tally::once(position));
-            self.exited(task);
-            Origin::Exec(program)
+            self.exited(former);
+            Origin::Exec(program.clone())
         } else {
-            Origin::Launch(program)
+            Origin::Launch(program.clone())
         };
         let thread = self.begin(task, origin);
         self.performed(thread, Phase::Loader, exec.clone(), Tally::once(position));
@@ -87,6 +117,12 @@ impl<'a> Tree<'a> {
         operation: SharedOperation,
         tally: Tally,
     ) {
+        if !self.sees_rings
+            && operation.succeeded()
+            && matches!(operation.name(), "io_uring_setup" | "io_uring_enter")
+        {
+            self.gap(Gap::RingUnseen);
+        }
         self.sink.event(Event::Performed { thread, phase, operation, tally });
     }
 
@@ -106,9 +142,86 @@ impl<'a> Tree<'a> {
 
     pub(crate) fn exited(&mut self, task: Task) {
         let Some(state) = self.tasks.remove(&task).filter(|state| !state.is_worker) else { return };
-        let mut threads: Vec<_> = state.names.into_values().chain(state.thread).collect();
-        threads.sort_unstable_by_key(|thread| thread.0);
-        threads.dedup();
-        threads.into_iter().for_each(|thread| self.sink.event(Event::Ended { thread }));
+        for ((thread, phase, operation), tally) in
+            state.repeats.into_iter().filter(|(_, tally)| tally.count > 0)
+        {
+            self.performed(thread, phase, operation.into(), tally);
+        }
+        let threads: BTreeSet<u32> =
+            state.names.into_values().chain(state.thread).map(|thread| thread.0).collect();
+        threads
+            .into_iter()
+            .for_each(|thread| self.sink.event(Event::Ended { thread: ThreadId(thread) }));
+    }
+
+    /// Ends the tasks that are left.
+    pub(crate) fn finish(&mut self) {
+        self.tasks
+            .keys()
+            .copied()
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .for_each(|task| self.exited(task));
+    }
+
+    /// Reports an operation if it is new to the task, and otherwise counts it.
+    fn observe(&mut self, task: Task, phase: Phase, operation: Operation) {
+        let Some(State { thread: Some(thread), repeats, .. }) = self.tasks.get_mut(&task) else {
+            return;
+        };
+        let key = (*thread, phase, operation);
+        if let Some(tally) = repeats.get_mut(&key) {
+            (tally.count, tally.last) = (tally.count + 1, self.position);
+            return;
+        }
+        self.position += 1;
+        let (thread, shared, once) = (*thread, key.2.clone().into(), Tally::once(self.position));
+        repeats.insert(key, Tally { count: 0, ..once });
+        self.performed(thread, phase, shared, once);
+    }
+
+    /// Takes in a call whose outcome has been filled in, from a process with the `own` ids.
+    pub(crate) fn observe_reading(
+        &mut self,
+        task: Task,
+        phase: Phase,
+        reading: Reading,
+        own: &[u32],
+        resolver: &mut Resolver,
+    ) {
+        let Reading { operation, items, link_text, is_whole, .. } = reading;
+        if !is_whole && operation.succeeded() {
+            self.gap(Gap::Unreadable(operation.call));
+        }
+        resolver.note(&operation, &link_text);
+        let outcome = operation.outcome;
+        for operation in [operation].into_iter().chain(items) {
+            let operation = with_own_proc(&operation, own).unwrap_or(operation);
+            self.observe(task, phase, Operation { outcome, ..operation });
+        }
+    }
+
+    /// `files` are the executable, its `#!` script and its dynamic loader.
+    pub(crate) fn observe_exec(
+        &mut self,
+        task: Task,
+        former: Task,
+        call: Syscall,
+        files: [Option<PathBuf>; 3],
+    ) {
+        let targets =
+            files.map(|file| file.map_or(Target::None, |file| Target::Path(file, None))).into();
+        self.position += 1;
+        self.executed(
+            task,
+            former,
+            &Operation { targets, ..Operation::bare(call, Outcome::Succeeded) }.into(),
+            self.position,
+        );
+    }
+
+    pub(crate) fn renumber(&mut self, former: Task, task: Task) {
+        let state = self.tasks.remove(&former);
+        self.tasks.extend(state.map(|state| (task, state)));
     }
 }

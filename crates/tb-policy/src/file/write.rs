@@ -81,9 +81,20 @@ impl Writer<'_> {
     }
 
     fn program(&mut self, path: &str, program: &Program) {
-        let Program { pledge, beyond_pledge, network, paths, descriptors, threads, runtime } =
-            program;
+        let Program {
+            start_up_unseen,
+            pledge,
+            beyond_pledge,
+            network,
+            paths,
+            descriptors,
+            threads,
+            runtime,
+        } = program;
         self.table(&["programs", path]);
+        if *start_up_unseen {
+            self.line("", &["start_up_unseen"], true, "start_up_unseen = true");
+        }
         self.list("pledge", pledge);
         self.list_if_any("beyond_pledge", beyond_pledge);
         self.list_if_any("network", network);

@@ -10,16 +10,16 @@ use tb_abi::{
     wire::{Lifecycle, Sighting, kind},
 };
 use tb_policy::{
-    Syscall,
-    event::{Event, Gap, Operation, Origin, Outcome, Phase, SharedOperation, Tally, ThreadId},
+    Gap, Syscall,
+    event::{Operation, Origin, Outcome, Phase, SharedOperation, Tally, ThreadId},
 };
 
 use super::describe::Description;
 use crate::{
-    Sink,
     resolve::{Resolver, with_own_proc},
-    tree::{Task, Tree},
+    tree::Tree,
 };
+use tb_supervisor::Task;
 
 /// Whose repeats a slot counts.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,7 +40,7 @@ struct Known {
 }
 
 pub(super) struct Decoder<'a> {
-    tree: Tree<'a>,
+    pub(super) tree: Tree<'a>,
     resolver: Resolver,
     pids: HashMap<Task, [u32; 2]>,
     operations: IndexSet<SharedOperation, foldhash::fast::RandomState>,
@@ -64,9 +64,9 @@ fn widen(known: u64, low: u32) -> u64 {
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn new(sink: &'a mut dyn Sink) -> Self {
+    pub(super) fn new(tree: Tree<'a>) -> Self {
         Self {
-            tree: Tree::new(sink),
+            tree,
             resolver: Resolver::default(),
             pids: HashMap::default(),
             operations: IndexSet::default(),
@@ -77,10 +77,6 @@ impl<'a> Decoder<'a> {
             position: 0,
             has_lost_track: false,
         }
-    }
-
-    pub(super) fn sink(&mut self) -> &mut dyn Sink {
-        self.tree.sink
     }
 
     pub(super) fn decode(&mut self, record: &[u8]) {
@@ -94,6 +90,8 @@ impl<'a> Decoder<'a> {
     fn lifecycle(&mut self, Lifecycle { kind, thread: task, parent, pids, name }: Lifecycle) {
         self.pids.insert(task, pids);
         match kind {
+            // tb has introduced the threads that were running when it attached.
+            kind::NEW_THREAD if self.tree.thread(task).is_some() => {}
             kind::NEW_THREAD => self.tree.spawned(parent, task, Origin::Thread),
             kind::NEW_PROCESS => self.tree.spawned(parent, task, Origin::Fork),
             kind::NEW_WORKER => self.tree.worker_spawned(parent, task),
@@ -136,7 +134,7 @@ impl<'a> Decoder<'a> {
         let operation = &self.operations[index as usize];
         self.called[operation.call.index()] = true;
         if sighting.kind == kind::EXEC {
-            self.tree.executed(sighting.thread, operation, self.position);
+            self.tree.executed(sighting.thread, sighting.thread, operation, self.position);
             return Some(());
         }
 
@@ -189,13 +187,13 @@ impl<'a> Decoder<'a> {
         if skipped_runs > 0 || (self.has_lost_track && gaps.is_empty()) {
             gaps.push(Gap::Untracked);
         }
-        gaps.into_iter().for_each(|gap| self.tree.sink.event(Event::Gap(gap)));
+        gaps.into_iter().for_each(|gap| self.tree.gap(gap));
 
         // Calls whose every record was lost, or that have yet to return, go to the first thread.
         let unreported =
             |call: &Syscall| progress.called[call.index()] != 0 && !self.called[call.index()];
         for call in Syscall::all().filter(unreported) {
-            let operation = Operation::bare(call, Outcome::Unfinished).into();
+            let operation = Operation::bare(call, Outcome::Unknown).into();
             self.tree.performed(ThreadId(0), Phase::Program, operation, Tally::once(self.position));
         }
     }

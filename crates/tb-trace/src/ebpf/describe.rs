@@ -9,19 +9,11 @@ use tb_policy::{
     signature::{Field, Operand, Signature, Usage},
 };
 
-use crate::{address, resolve::Resolver};
+use crate::{address, process::anonymous, resolve::Resolver};
 
 pub(super) struct Description<'a> {
     pub(super) call: Call,
     pub(super) text: &'a [u8],
-}
-
-/// The kind of a file that is in no directory, from a name such as `[eventfd]` or `memfd:cache`.
-pub(crate) fn anonymous_kind(name: &[u8]) -> String {
-    let name = String::from_utf8_lossy(name);
-    let kind = name.trim_start_matches(['[', '/']).split([']', ':']).next().unwrap_or_default();
-    let is_word = kind.bytes().all(|byte| byte.is_ascii_lowercase() || b"_-".contains(&byte));
-    if kind.is_empty() || !is_word { "other" } else { kind }.to_owned()
 }
 
 impl Description<'_> {
@@ -44,14 +36,14 @@ impl Description<'_> {
     fn descriptor(&self, target: &wire::Target) -> Option<Descriptor> {
         let object = match target.form {
             form::FILE if target.is_detached != 0 => {
-                Object::Anonymous(anonymous_kind(self.names(target).next().unwrap_or_default()))
+                anonymous(self.names(target).next().unwrap_or_default())
             }
             form::FILE => Object::File(self.place(target)),
             form::PIPE => Object::Pipe,
             form::SOCKET => Object::Socket(Socket {
                 family: target.family,
                 kind: target.socket_type,
-                protocol: target.protocol,
+
                 role: match target.role {
                     role::SERVER => Role::Server,
                     role::CLIENT => Role::Client,
@@ -99,7 +91,7 @@ impl Description<'_> {
         let Call { number, errno, through_ring, values: [first, second, third, _], .. } = self.call;
         let outcome = match errno {
             0 => Outcome::Succeeded,
-            UNFINISHED => Outcome::Unfinished,
+            UNFINISHED => Outcome::Unknown,
             errno => Outcome::Failed(errno),
         };
         Operation {

@@ -1,30 +1,31 @@
 //! Empties the kernel's ring, and watches for the end of the run. It has a thread of its own and
 //! does no decoding, so that a burst waits in memory and does not overflow the ring.
 
-use std::{
-    io,
-    sync::mpsc::SyncSender,
-    time::{Duration, Instant},
-};
+use std::{io, os::fd::OwnedFd, sync::mpsc::SyncSender, time::Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tb_abi::maps::Progress;
-use tb_supervisor::{Child, Signals};
+use tb_supervisor::{Child, Ending, Signals};
 
 use super::load::Probes;
-use crate::Ending;
 
 /// How often the ring is read when nothing asks for it sooner.
 const POLL_MILLISECONDS: u8 = 20;
-/// How long the program's children may outlast it before the user is told.
-const GRACE: Duration = Duration::from_secs(1);
+const EXITED: u64 = 1;
 const BATCH_BYTES: usize = 64 * 1024;
 /// Up to 1 GiB may wait to be decoded.
 pub(super) const MAX_BATCHES: usize = 16 * 1024;
 
 pub(super) enum Batch {
     Records(Records),
+    Idle,
     Outlived(usize),
+}
+
+/// The processes that recording began with, as pidfds.
+pub(super) struct Subject<'a> {
+    pub(super) child: Option<&'a Child>,
+    pub(super) processes: Vec<OwnedFd>,
 }
 
 /// Records, each after its length.
@@ -56,7 +57,7 @@ impl Records {
 
 pub(super) fn run(
     probes: &mut Probes,
-    child: &Child,
+    subject: &Subject,
     signals: &Signals,
     batches: &SyncSender<Batch>,
 ) -> io::Result<(Ending, Progress)> {
@@ -69,16 +70,27 @@ pub(super) fn run(
     epoll.add(&probes.records, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
     let send = |batch| batches.send(batch).map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe));
 
+    for process in &subject.processes {
+        epoll.add(
+            process,
+            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, EXITED),
+        )?;
+    }
+
     let (mut status, mut notice_due) = (None, None);
+    let (mut unended, mut is_busy) = (subject.processes.len(), false);
     loop {
-        if status.is_none() {
-            status = child.try_wait()?;
-            notice_due = status.map(|_| Instant::now() + GRACE);
+        let mut running = subject.child.filter(|_| status.is_none());
+        if let Some(child) = running.take_if(|_| unended == 0) {
+            (status, notice_due) = (Some(child.wait()?), Some(Instant::now() + Ending::GRACE));
         }
-        let stop = signals.forward(status.is_none().then_some(child.pid))?;
+        let is_stopped = signals.forward(running.map(|child| child.task))?.is_some();
+        let never_started = subject.child.is_some_and(|child| child.check().is_err());
         // Whatever this counts is in the ring by now.
         let progress = probes.progress();
+        let was_busy = std::mem::take(&mut is_busy);
         while let Some(records) = Records::take_from(probes) {
+            is_busy = true;
             let is_last = records.0.len() < BATCH_BYTES;
             send(Batch::Records(records))?;
             if is_last {
@@ -86,14 +98,21 @@ pub(super) fn run(
             }
         }
         let left_running = progress.live as usize;
-        if let Some(status) = status.filter(|_| left_running == 0 || stop.is_some()) {
+        if is_stopped || (unended == 0 && (left_running == 0 || never_started)) {
             return Ok((Ending { status, left_running }, progress));
+        }
+        if was_busy && !is_busy {
+            send(Batch::Idle)?;
         }
         if notice_due.take_if(|due| *due <= Instant::now()).is_some() {
             send(Batch::Outlived(left_running))?;
         }
-        match epoll.wait(&mut [EpollEvent::empty(); 2], POLL_MILLISECONDS) {
-            Ok(_) | Err(nix::Error::EINTR) => {}
+        let mut events = [EpollEvent::empty(); 16];
+        match epoll.wait(&mut events, POLL_MILLISECONDS) {
+            Ok(count) => {
+                unended -= events[..count].iter().filter(|event| event.data() == EXITED).count()
+            }
+            Err(nix::Error::EINTR) => {}
             Err(error) => return Err(error.into()),
         }
     }

@@ -21,7 +21,7 @@ fn call(kind: u8, id: u32) -> u64 {
     u64::from(id) << 32 | u64::from(u16::from_le_bytes([CALL, kind]))
 }
 
-pub(super) fn fit(kernel_btf: &[u8]) -> Result<Fitted, Unavailable> {
+pub(super) fn fit(kernel_btf: &[u8], attaches: bool) -> Result<Fitted, Unavailable> {
     let btf = Btf::index(kernel_btf).ok_or(Unavailable::UnknownKernel("BTF format"))?;
     let mut offsets = [0; FIELD_PATHS.len()];
     for (offset, path) in offsets.iter_mut().zip(FIELD_PATHS) {
@@ -43,7 +43,11 @@ pub(super) fn fit(kernel_btf: &[u8]) -> Result<Fitted, Unavailable> {
         .filter(|word| **word == call(0, CAST_PLACEHOLDER))
         .for_each(|word| *word = linked);
     Ok(Fitted {
-        layout: Layout { offsets, word_type: cast.map_or(0, |(_, word_type)| word_type) },
+        layout: Layout {
+            offsets,
+            word_type: cast.map_or(0, |(_, word_type)| word_type),
+            attaches: attaches.into(),
+        },
         object,
     })
 }

@@ -11,12 +11,11 @@ use aya::{
     maps::{Map, MapData, RingBuf},
     programs::{BtfTracePoint, Lsm, Program},
 };
-use bytemuck::Zeroable;
 use memmap2::{MmapOptions, MmapRaw};
-use nix::{errno::Errno, unistd::Pid};
+use nix::errno::Errno;
 use tb_abi::maps::{BUCKETS, Bucket, Progress, Shared, Slot, Thread, WAYS};
 
-use super::{Unavailable, fit::fit, specs};
+use super::{NoHooks, Unavailable, fit::fit, specs};
 
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
@@ -41,12 +40,13 @@ fn map_memory(ebpf: &Ebpf, name: &str, size: usize) -> io::Result<MmapRaw> {
 }
 
 impl Probes {
-    pub(super) fn load(buffer_bytes: u32) -> Result<Self, Unavailable> {
+    pub(super) fn load(buffer_bytes: u32, attaches: bool) -> Result<Self, Unavailable> {
         let kernel_btf = std::fs::read(KERNEL_BTF).map_err(Unavailable::NoBtf)?;
         // A new loader parses the kernel's BTF for itself, and will not share the result.
         let (mut loader, parsed) = std::thread::scope(|scope| {
-            let parsed =
-                scope.spawn(|| (fit(&kernel_btf), aya::Btf::parse(&kernel_btf, <_>::default())));
+            let parsed = scope.spawn(|| {
+                (fit(&kernel_btf, attaches), aya::Btf::parse(&kernel_btf, <_>::default()))
+            });
             (EbpfLoader::new(), parsed.join().expect("parsing does not panic"))
         });
         drop(kernel_btf);
@@ -67,7 +67,7 @@ impl Probes {
         let settings = unsafe { &mut *shared.as_mut_ptr().cast::<Shared>() };
         specs::fill(settings);
         settings.wake_at = buffer_bytes / 16;
-        settings.progress.live = 1;
+        settings.progress.live = u32::from(!attaches);
 
         let mut tracepoints: Vec<(&str, &mut BtfTracePoint)> = ebpf
             .programs_mut()
@@ -94,24 +94,21 @@ impl Probes {
 
     /// Attaches the LSM hooks. Some kernels accept them and never call them, so they count as
     /// working only once one has been seen to fire.
-    pub(super) fn attach_hooks(&mut self) -> Result<(), String> {
+    pub(super) fn attach_hooks(&mut self) -> Result<(), NoHooks> {
         const WITNESS: &str = "file_open";
         self.attach_hooks_named(|name| name == WITNESS)?;
         drop(std::fs::File::open(KERNEL_BTF));
         if self.progress().lsm_fired == 0 {
-            return Err(
-                "its hooks attach and never fire; add `bpf` to the kernel's `lsm=` list".into()
-            );
+            return Err(NoHooks::Silent);
         }
         self.attach_hooks_named(|name| name != WITNESS)
     }
 
-    fn attach_hooks_named(&mut self, wanted: impl Fn(&str) -> bool) -> Result<(), String> {
+    fn attach_hooks_named(&mut self, wanted: impl Fn(&str) -> bool) -> Result<(), NoHooks> {
         for (name, program) in self.ebpf.programs_mut().filter(|(name, _)| wanted(name)) {
             if let Program::Lsm(hook) = program {
                 let attached = Lsm::load(hook, name, &self.btf).and_then(|()| hook.attach());
-                attached
-                    .map_err(|error| format!("hook {name}: {}", Unavailable::refused(error)))?;
+                attached.map_err(|error| match Unavailable::refused(error) { Unavailable::NotPermitted => NoHooks::NotPermitted, other => NoHooks::Refused(other) })?;
             }
         }
         Ok(())
@@ -122,21 +119,19 @@ impl Probes {
         self.btf = aya::Btf::new();
     }
 
-    /// Makes the probes follow the calling process from its next exec. A pidfd names it, so pid
+    /// Gives a process's first thread its state, unless it has one. A pidfd names it, so pid
     /// namespaces do not matter. It allocates nothing.
-    pub(super) fn enrolment(&self) -> impl Fn() -> nix::Result<()> + use<> {
+    pub(super) fn enrol(&self, process: BorrowedFd, state: &Thread) -> nix::Result<()> {
         const BPF_MAP_UPDATE_ELEM: i32 = 2;
-        let map = map_descriptor(&self.ebpf, "THREADS").as_raw_fd();
-        move || {
-            let pidfd = tb_supervisor::open_pidfd(Pid::this())?;
-            let (key, state) = (pidfd.as_raw_fd(), Thread::zeroed());
-            let request = [map as u64, ptr::from_ref(&key) as u64, ptr::from_ref(&state) as u64, 0];
-            // SAFETY: `request` is the command's `bpf_attr`, and points to a live key and value.
-            let result = unsafe {
-                libc::syscall(libc::SYS_bpf, BPF_MAP_UPDATE_ELEM, &request, size_of_val(&request))
-            };
-            Errno::result(result).map(drop)
-        }
+        const BPF_NOEXIST: u64 = 1;
+        let (map, key) = (map_descriptor(&self.ebpf, "THREADS").as_raw_fd(), process.as_raw_fd());
+        let request =
+            [map as u64, ptr::from_ref(&key) as u64, ptr::from_ref(state) as u64, BPF_NOEXIST];
+        // SAFETY: `request` is the command's `bpf_attr`, and points to a live key and value.
+        let result = unsafe {
+            libc::syscall(libc::SYS_bpf, BPF_MAP_UPDATE_ELEM, &request, size_of_val(&request))
+        };
+        Errno::result(result).map(drop)
     }
 
     /// How often the kernel skipped a probe because it was already running on that CPU.

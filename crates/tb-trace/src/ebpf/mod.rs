@@ -1,5 +1,6 @@
 //! The eBPF recorder.
 
+mod attach;
 mod btf;
 mod decode;
 mod describe;
@@ -8,18 +9,29 @@ mod fit;
 mod load;
 mod specs;
 
-use std::{error::Error, io, sync::mpsc};
+use std::{error::Error, io, os::fd::AsFd, sync::mpsc};
 
-use tb_policy::event::{Event, Gap};
-use tb_supervisor::{Launch, LaunchError, Signals, filter::Filter};
+use bytemuck::Zeroable;
+use tb_abi::maps::Thread;
+use tb_policy::event::Event;
+use tb_supervisor::{
+    Ending, Launch, LaunchError, Signals, Task,
+    filter::{ALLOW, Filter, Verdicts},
+    open_pidfd,
+    proc::TaskStatus,
+};
 
-use self::{decode::Decoder, drain::Batch, load::Probes};
-use crate::{Ending, Sink};
+use self::{
+    decode::Decoder,
+    drain::{Batch, Subject},
+    load::Probes,
+};
+use crate::{AttachError, Sink, running, tree::Tree};
 
 /// Why eBPF cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Unavailable {
-    #[error("loading eBPF programs is not permitted; run tb with sudo")]
+    #[error("loading eBPF programs is not permitted; run tb with sudo, or use --backend rootless")]
     NotPermitted,
     #[error("the kernel has no BTF ({0}); use a kernel built with CONFIG_DEBUG_INFO_BTF")]
     NoBtf(io::Error),
@@ -29,7 +41,34 @@ pub enum Unavailable {
     Refused(String),
 }
 
+/// Why the LSM hooks cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum NoHooks {
+    #[error("its hooks attach and never fire")]
+    Silent,
+    #[error("the kernel does not permit LSM programs")]
+    NotPermitted,
+    #[error("{}", .0.cause())]
+    Refused(Unavailable),
+}
+
+impl NoHooks {
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::Silent => "add `bpf` to `lsm=` on the kernel's command line, and reboot",
+            Self::NotPermitted | Self::Refused(_) => {
+                "use a kernel built with CONFIG_BPF_LSM=y that lets root load them, such as Debian's"
+            }
+        }
+    }
+}
+
 impl Unavailable {
+    /// The first line of the error, without its remedy.
+    pub fn cause(&self) -> String {
+        self.to_string().split([';', '\n']).next().unwrap_or_default().to_owned()
+    }
+
     fn refused(error: impl Error + 'static) -> Self {
         let causes = || std::iter::successors(Some(&error as &dyn Error), |&cause| cause.source());
         let is_eperm = |cause: &(dyn Error + 'static)| {
@@ -50,37 +89,26 @@ pub struct Recorder {
     has_hooks: bool,
 }
 
-/// Says that a ring's work was not seen, if one was set up.
-struct RingWatch<'a> {
-    sink: &'a mut dyn Sink,
-    has_hooks: bool,
-}
-
-impl Sink for RingWatch<'_> {
-    fn event(&mut self, event: Event) {
-        if let Event::Performed { operation, .. } = &event
-            && !self.has_hooks
-            && operation.succeeded()
-            && matches!(operation.name(), "io_uring_setup" | "io_uring_enter")
-        {
-            self.sink.event(Event::Gap(Gap::RingUnseen));
-        }
-        self.sink.event(event);
-    }
-
-    fn outlived(&mut self, tasks: usize) {
-        self.sink.outlived(tasks);
-    }
-}
-
 impl Recorder {
-    /// `buffer_bytes` is the size of the kernel's ring: a power of two, and a page or more.
-    pub fn load(buffer_bytes: u32) -> Result<Self, Unavailable> {
-        Ok(Self { probes: Probes::load(buffer_bytes)?, has_hooks: false })
+    /// Whether tb has the capabilities that loading needs.
+    pub fn is_permitted() -> bool {
+        const SYS_ADMIN: u64 = 1 << 21;
+        const PERFMON_AND_BPF: u64 = 3 << 38;
+        let held = TaskStatus::own().mask("CapEff");
+        held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF
+    }
+
+    /// `buffer_bytes` is the size of the kernel's ring: a power of two, and a page or more. One that
+    /// `attaches` is for [`Self::attach`], and any other for [`Self::record`].
+    pub fn load(buffer_bytes: u32, attaches: bool) -> Result<Self, Unavailable> {
+        if !Self::is_permitted() {
+            return Err(Unavailable::NotPermitted);
+        }
+        Ok(Self { probes: Probes::load(buffer_bytes, attaches)?, has_hooks: false })
     }
 
     /// Adds the LSM hooks, or says why they do not work here.
-    pub fn add_lsm_hooks(&mut self) -> Result<(), String> {
+    pub fn add_lsm_hooks(&mut self) -> Result<(), NoHooks> {
         self.probes.attach_hooks()?;
         self.has_hooks = true;
         Ok(())
@@ -94,30 +122,56 @@ impl Recorder {
         allow_io_uring: bool,
         sink: &mut dyn Sink,
     ) -> Result<Ending, LaunchError> {
-        self.probes.settle();
-        let enrol = self.probes.enrolment();
-        let filter =
-            (!allow_io_uring).then(|| Filter::for_recording(libc::SECCOMP_RET_ALLOW, false));
-        let prepare = || {
-            filter.iter().try_for_each(|filter| filter.install(0).map(drop)).and_then(|()| enrol())
-        };
-        // SAFETY: `prepare` only makes syscalls.
-        let mut child = unsafe { launch.spawn(signals, prepare) }?;
-        child.started()?;
-
+        let filter = (!allow_io_uring).then(|| Verdicts::for_recording(ALLOW, false).compile());
+        // SAFETY: the closure only makes syscalls.
+        let child = unsafe {
+            launch.spawn(signals, || filter.iter().try_for_each(Filter::install).map(|()| None))
+        }?;
+        let exit = open_pidfd(child.task).map_err(io::Error::from)?;
+        self.probes.enrol(exit.as_fd(), &Thread::zeroed()).map_err(io::Error::from)?;
+        child.release()?;
         sink.event(Event::Began(launch.variables()));
-        let mut sink = RingWatch { sink, has_hooks: self.has_hooks };
-        let mut decoder = Decoder::new(&mut sink);
+        let ending = self.follow(
+            &Subject { child: Some(&child), processes: vec![exit] },
+            signals,
+            Tree::new(sink),
+        )?;
+        child.check().map(|()| ending)
+    }
+
+    /// Records a running tree until it has exited or the user stops waiting.
+    pub fn attach(
+        mut self,
+        task: Task,
+        signals: &Signals,
+        sink: &mut dyn Sink,
+    ) -> Result<Ending, AttachError> {
+        let mut tree = Tree::new(sink);
+        let processes =
+            attach::enrol_family(&self.probes, running::begin(task, &mut tree)?, &mut tree)?;
+        Ok(self.follow(&Subject { child: None, processes }, signals, tree)?)
+    }
+
+    fn follow(
+        &mut self,
+        subject: &Subject,
+        signals: &Signals,
+        mut tree: Tree,
+    ) -> io::Result<Ending> {
+        self.probes.settle();
+        tree.sees_rings = self.has_hooks;
+        let mut decoder = Decoder::new(tree);
         let (sender, batches) = mpsc::sync_channel(drain::MAX_BATCHES);
         let probes = &mut self.probes;
         let (ending, progress) = std::thread::scope(|scope| {
-            let drain = scope.spawn(move || drain::run(probes, &child, signals, &sender));
+            let drain = scope.spawn(move || drain::run(probes, subject, signals, &sender));
             for batch in batches {
                 match batch {
                     Batch::Records(records) => {
                         records.iter().for_each(|record| decoder.decode(record))
                     }
-                    Batch::Outlived(tasks) => decoder.sink().outlived(tasks),
+                    Batch::Idle => decoder.tree.sink.idle(),
+                    Batch::Outlived(tasks) => decoder.tree.sink.outlived(tasks),
                 }
             }
             drain.join().expect("draining does not panic")

@@ -1,0 +1,85 @@
+//! The seccomp listener: calls that wait for tb's verdict.
+
+use std::{
+    os::fd::{AsRawFd, OwnedFd},
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+};
+
+use crate::{Call, Verdict};
+
+/// `struct seccomp_notif`.
+#[repr(C)]
+struct Notification {
+    id: AtomicU64,
+    task: AtomicU32,
+    /// The kernel sets none.
+    flags: AtomicU32,
+    number: AtomicU32,
+    architecture: AtomicU32,
+    instruction: AtomicU64,
+    arguments: [AtomicU64; 6],
+}
+
+/// The kernel refuses to wait on a buffer that is not zeroed. So a signal handler that marks it
+/// cannot be missed, even just before the wait, and no `poll` is needed for each call.
+// SAFETY: zeroes are valid atomics.
+static BUFFER: Notification = unsafe { std::mem::zeroed() };
+
+/// Makes the present or the next [`Listener::receive`] return. It is safe in a signal handler.
+pub(crate) fn cancel_wait() {
+    BUFFER.flags.store(1, Relaxed);
+}
+
+pub(crate) struct Listener(OwnedFd);
+
+pub(crate) struct Request {
+    id: u64,
+    pub(crate) call: Call,
+}
+
+impl Listener {
+    pub(crate) fn new(descriptor: OwnedFd) -> Self {
+        const SET_FLAGS: libc::c_ulong = 0x4008_2104;
+        const SYNC_WAKE_UP: u64 = 1;
+        // From Linux 6.6, this hands the CPU straight over, which is several times as fast.
+        // SAFETY: the request takes a number.
+        unsafe { libc::ioctl(descriptor.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
+        Self(descriptor)
+    }
+
+    /// Waits for a call, unless `is_cancelled` or until [`cancel_wait`].
+    pub(crate) fn receive(&self, is_cancelled: impl Fn() -> bool) -> Option<Request> {
+        BUFFER.flags.store(0, Relaxed);
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        // SAFETY: the buffer is the request's struct, and may be written through a shared reference.
+        if is_cancelled()
+            || unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &BUFFER) }
+                != 0
+        {
+            return None;
+        }
+        let word = |word: &AtomicU64| (word.load(Relaxed), word.store(0, Relaxed)).0;
+        let half = |half: &AtomicU32| (half.load(Relaxed), half.store(0, Relaxed)).0;
+        let (task, architecture, number) =
+            (half(&BUFFER.task), half(&BUFFER.architecture), half(&BUFFER.number));
+        let call = Call::new(
+            task,
+            architecture,
+            number,
+            BUFFER.arguments.each_ref().map(word),
+            word(&BUFFER.instruction),
+        );
+        Some(Request { id: word(&BUFFER.id), call })
+    }
+
+    /// The task may have been killed meanwhile, which is no error.
+    pub(crate) fn answer(&self, request: &Request, verdict: Verdict) {
+        let (error, flags) = match verdict {
+            Verdict::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Verdict::Fail(errno) => (-errno, 0),
+        };
+        let response = libc::seccomp_notif_resp { id: request.id, val: 0, error, flags };
+        // SAFETY: `response` is the request's struct.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) };
+    }
+}

@@ -1,0 +1,98 @@
+//! The ptrace requests that the tracer makes. A task can be killed at any moment, so most have no
+//! error: its exit is reported next.
+
+use std::{mem::MaybeUninit, ptr};
+
+use nix::errno::Errno;
+
+use crate::{Call, Task, proc::pid};
+
+fn request(
+    request: libc::c_uint,
+    task: Task,
+    address: usize,
+    data: usize,
+) -> nix::Result<libc::c_long> {
+    // SAFETY: each caller passes what its request reads or writes.
+    Errno::result(unsafe { libc::ptrace(request, task, address, data) })
+}
+
+pub(crate) fn seize(task: Task, kill_with_tb: bool) -> nix::Result<()> {
+    use libc::*;
+    let follow =
+        PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
+    let options = follow
+        | PTRACE_O_TRACESYSGOOD
+        | if kill_with_tb { PTRACE_O_EXITKILL | PTRACE_O_TRACESECCOMP } else { 0 };
+    request(PTRACE_SEIZE, task, 0, options as usize).map(drop)
+}
+
+/// One of the requests that take a signal to deliver, or nothing.
+pub(crate) fn control(kind: libc::c_uint, task: Task, signal: i32) {
+    let _ = request(kind, task, 0, signal as usize);
+}
+
+pub(crate) fn event_message(task: Task) -> Option<Task> {
+    nix::sys::ptrace::getevent(pid(task)).ok().map(|message| message as Task)
+}
+
+pub(crate) enum CallStop {
+    Entry(Call),
+    Exit(i64),
+}
+
+pub(crate) fn call_stop(task: Task) -> Option<CallStop> {
+    let mut info = MaybeUninit::<libc::ptrace_syscall_info>::zeroed();
+    request(libc::PTRACE_GET_SYSCALL_INFO, task, size_of_val(&info), info.as_mut_ptr() as usize)
+        .ok()?;
+    // SAFETY: it is all numbers, and a seccomp stop's part of the union starts as an entry's does.
+    unsafe {
+        let info = info.assume_init();
+        Some(match info.op {
+            libc::PTRACE_SYSCALL_INFO_NONE => return None,
+            libc::PTRACE_SYSCALL_INFO_EXIT => CallStop::Exit(info.u.exit.sval),
+            _ => CallStop::Entry(Call::new(
+                task,
+                info.arch,
+                info.u.entry.nr as u32,
+                info.u.entry.args,
+                info.instruction_pointer,
+            )),
+        })
+    }
+}
+
+/// A stopped task's registers. What they are called is x86-64's.
+pub(crate) struct Registers(libc::user_regs_struct);
+
+impl Registers {
+    pub(crate) fn of(task: Task) -> Option<Self> {
+        let mut registers = MaybeUninit::<libc::user_regs_struct>::uninit();
+        request(libc::PTRACE_GETREGS, task, 0, registers.as_mut_ptr() as usize).ok()?;
+        // SAFETY: the kernel has filled it.
+        Some(Self(unsafe { registers.assume_init() }))
+    }
+
+    pub(crate) fn instruction(&self) -> u64 {
+        self.0.rip
+    }
+
+    pub(crate) fn stack(&self) -> u64 {
+        self.0.rsp
+    }
+
+    /// The errno of the call that the task is returning from, if it is.
+    pub(crate) fn errno(&self) -> Option<i64> {
+        (self.0.orig_rax as i64 >= 0).then_some((self.0.rax as i64).wrapping_neg())
+    }
+
+    /// Whether these could be the registers with which `call` was made.
+    pub(crate) fn made(&self, call: &Call) -> bool {
+        self.0.orig_rax as u32 == call.syscall.number() && self.0.rip == call.instruction
+    }
+
+    pub(crate) fn set_errno(mut self, task: Task, errno: i64) {
+        self.0.rax = -errno as u64;
+        let _ = request(libc::PTRACE_SETREGS, task, 0, ptr::from_ref(&self.0) as usize);
+    }
+}

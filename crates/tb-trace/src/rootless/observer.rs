@@ -1,0 +1,403 @@
+//! Turns what the supervisor sees into events.
+
+use std::{cell::RefCell, rc::Rc};
+
+use foldhash::{HashMap, HashSet};
+use tb_abi::spec::effect;
+use tb_policy::{
+    Gap,
+    event::{Origin, Outcome, Phase},
+    signature::{Field, Signature},
+    text::escape,
+};
+use tb_supervisor::{Call, Entry, Observer, Task, Verdict, proc::TaskStatus};
+
+use super::{
+    estranging_calls,
+    memory::Live,
+    predict::predict,
+    sockets::Sockets,
+    start::{Loader, is_denied_privileges},
+};
+use crate::{
+    Sink,
+    arguments::{self, Reading},
+    process::{Link, Process, socket},
+    resolve::Resolver,
+    running,
+    tree::Tree,
+};
+
+const NAMESPACES: u32 = (libc::CLONE_NEWNS | libc::CLONE_NEWUSER | libc::CLONE_NEWPID) as u32;
+
+/// A call that is not recorded yet.
+enum Pending {
+    /// Its result is on the way.
+    Traced(Call, Reading),
+    /// It has failed if the task makes another call in this program.
+    Exec(Reading),
+    /// It was foreseen to fail, unless another task got in between.
+    Doubtful(Reading),
+}
+
+struct State {
+    process: Rc<RefCell<Process>>,
+    /// As it sees it.
+    tid: u32,
+    loader: Option<Loader>,
+    pending: Option<(Pending, Phase)>,
+    /// The descriptor that its latest call closes or replaces.
+    closing: Option<i32>,
+    /// Its results cannot be foreseen.
+    is_estranged: bool,
+    makes_namespace: bool,
+}
+
+pub(super) struct Recorder<'a> {
+    pub(super) tree: Tree<'a>,
+    resolver: Resolver,
+    sockets: Sockets,
+    tasks: HashMap<Task, State>,
+    /// Each [`State::closing`], with its process.
+    closing: Vec<(Task, i32)>,
+    estranging: HashSet<&'static str>,
+    refuses_io_uring: bool,
+}
+
+impl State {
+    fn new(process: Rc<RefCell<Process>>, tid: u32, is_estranged: bool) -> Self {
+        Self {
+            process,
+            tid,
+            loader: None,
+            pending: None,
+            closing: None,
+            is_estranged,
+            makes_namespace: false,
+        }
+    }
+
+    fn phase(&mut self, call: &Call) -> Phase {
+        self.loader.take_if(|loader| !loader.makes(call));
+        if self.loader.is_some() { Phase::Loader } else { Phase::Program }
+    }
+}
+
+fn first_three(call: &Call) -> [u32; 3] {
+    [0, 1, 2].map(|index| call.arguments[index] as u32)
+}
+
+/// What a call asks for that only one process can have of a task.
+fn conflict(call: &Call) -> Option<Gap> {
+    let [first, second, _] = first_three(call);
+    match call.syscall.native_name() {
+        "ptrace"
+            if [libc::PTRACE_TRACEME, libc::PTRACE_ATTACH, libc::PTRACE_SEIZE].contains(&first) =>
+        {
+            Some(Gap::UsesPtrace)
+        }
+        "seccomp" if second & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as u32 != 0 => {
+            Some(Gap::UsesListener)
+        }
+        _ => None,
+    }
+}
+
+impl<'a> Recorder<'a> {
+    pub(super) fn new(sink: &'a mut dyn Sink) -> Self {
+        let (resolver, sockets, tasks, closing) = <_>::default();
+        Self {
+            tree: Tree::new(sink),
+            resolver,
+            sockets,
+            tasks,
+            closing,
+            estranging: estranging_calls().collect(),
+            refuses_io_uring: false,
+        }
+    }
+
+    pub(super) fn launched(&mut self, task: Task, is_another_user: bool, allow_io_uring: bool) {
+        let process = Process { pids: [task; 2], ..Process::default() };
+        self.tasks.insert(task, State::new(Rc::new(process.into()), task, is_another_user));
+        self.refuses_io_uring = !allow_io_uring;
+    }
+
+    /// Takes in a thread that was already running.
+    pub(super) fn attached(&mut self, task: Task, process: Task, parent: Option<Task>) {
+        if task == process {
+            running::introduce_process(&mut self.tree, process, parent, |task| task);
+        } else {
+            running::introduce_thread(&mut self.tree, process, task, |task| task);
+        }
+        let status = TaskStatus::of(task);
+        let shared =
+            self.tasks.get(&process).map(|first| first.process.clone()).unwrap_or_else(|| {
+                let mut fresh = Process {
+                    pids: [status.number("NStgid").unwrap_or(process), process],
+                    ..Process::default()
+                };
+                fresh.start_program();
+                Rc::new(fresh.into())
+            });
+        self.tasks.insert(task, State::new(shared, status.number("NSpid").unwrap_or(task), true));
+    }
+
+    /// Gives `use_it` the arguments of a call. Tasks that tb does not know have none.
+    fn with_arguments<T>(
+        &mut self,
+        call: &Call,
+        use_it: impl FnOnce(&mut Live, &mut Resolver) -> T,
+    ) -> Option<T> {
+        let state = self.tasks.get(&call.task)?;
+        let process = &mut state.process.borrow_mut();
+        let mut live = Live {
+            call,
+            tid: state.tid,
+            process,
+            sockets: &mut self.sockets,
+            closing: &self.closing,
+            was_refused: false,
+        };
+        let result = use_it(&mut live, &mut self.resolver);
+        if live.was_refused && self.tree.thread(call.task).is_some() {
+            self.tree.gap(Gap::NotDumpable);
+        }
+        Some(result)
+    }
+
+    /// Reads a call that is about to run.
+    fn begin(&mut self, call: &Call) -> Option<(Reading, Phase)> {
+        self.settle(call.task);
+        conflict(call).into_iter().for_each(|gap| self.tree.gap(gap));
+        let Some((reading, naming)) = self.with_arguments(call, |live, resolver| {
+            let reading = arguments::read(call.syscall, live, resolver);
+            let naming = arguments::naming(&reading.operation, live);
+            (reading, naming)
+        }) else {
+            self.tree.gap(Gap::Untracked);
+            return None;
+        };
+        if let Some((whom, name)) = naming {
+            self.tree.renamed(whom.map_or(call.task, |tid| self.sibling(call.task, tid)), &name);
+        }
+        let state = self.tasks.get_mut(&call.task)?;
+        if Signature::of(call.syscall).effect == effect::SPAWN {
+            state.makes_namespace =
+                reading.operation.value(Field::Flags).unwrap_or(0) & NAMESPACES != 0;
+        }
+        Some((reading, state.phase(call)))
+    }
+
+    /// The task that `caller` knows as `tid`.
+    fn sibling(&self, caller: Task, tid: u32) -> Task {
+        let Some(caller) = self.tasks.get(&caller).filter(|state| state.tid != caller) else {
+            return tid;
+        };
+        let is_it = |(_, state): &(_, &State)| {
+            state.tid == tid && Rc::ptr_eq(&state.process, &caller.process)
+        };
+        self.tasks.iter().find(is_it).map_or(tid, |(&task, _)| task)
+    }
+
+    fn record(&mut self, task: Task, phase: Phase, reading: Reading) {
+        let pids = self.tasks.get(&task).map_or([0; 2], |state| state.process.borrow().pids);
+        self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver);
+    }
+
+    fn defer(&mut self, task: Task, pending: Pending, phase: Phase) {
+        self.tasks.entry(task).and_modify(|state| state.pending = Some((pending, phase)));
+    }
+
+    /// Records a task's previous call, which is over.
+    fn settle(&mut self, task: Task) -> Option<()> {
+        let state = self.tasks.get_mut(&task)?;
+        if let Some(descriptor) = state.closing.take() {
+            let entry = (state.process.borrow().pids[1], descriptor);
+            self.closing.swap_remove(self.closing.iter().position(|known| *known == entry)?);
+        }
+        let (pending, phase) = state.pending.take()?;
+        let reading = match pending {
+            Pending::Traced(_, reading) | Pending::Exec(reading) => reading,
+            Pending::Doubtful(mut reading) => {
+                predict(&mut reading.operation, state.process.borrow().pids[1], task);
+                reading
+            }
+        };
+        self.record(task, phase, reading);
+        None
+    }
+
+    /// Follows what a call that will not be seen to return does to descriptors.
+    fn foresee_descriptors(&mut self, call: &Call, effect: u8) -> Option<()> {
+        let arguments = first_three(call);
+        let descriptor = arguments[usize::from(effect == effect::DUPLICATE)] as i32;
+        let state = self.tasks.get_mut(&call.task)?;
+        let mut process = state.process.borrow_mut();
+        process.follow(effect, arguments, descriptor);
+        process.descriptors.entry(descriptor).and_modify(|slot| slot.object = None);
+        state.closing = Some(descriptor);
+        self.closing.push((process.pids[1], descriptor));
+        None
+    }
+
+    /// Follows what a successful call did to the process.
+    fn follow(&mut self, call: &Call, reading: &mut Reading, result: i32) {
+        let name = call.syscall.native_name();
+        let is_prctl_seccomp = name == "prctl" && call.arguments[0] as i32 == libc::PR_SET_SECCOMP;
+        if (is_prctl_seccomp || self.estranging.contains(name))
+            && let Some(state) = self.tasks.get_mut(&call.task)
+        {
+            state.is_estranged = true;
+        }
+        self.with_arguments(call, |live, resolver| match name {
+            "chdir" | "fchdir" | "chroot" | "pivot_root" | "setns" | "rename" | "renameat"
+            | "renameat2" => {
+                (live.process.cwd, live.process.root) = (None, None);
+            }
+            "recvmsg" => *reading = arguments::read(call.syscall, live, resolver),
+            "socket" => {
+                if let Some((Link::Socket(inode), _)) = live.link(result) {
+                    live.sockets.remember(
+                        inode,
+                        socket(call.arguments[0] as u32, call.arguments[1] as u32),
+                    );
+                }
+            }
+            _ if reading.opens() => {
+                live.process.descriptors.remove(&result);
+                live.look_up(result).into_iter().for_each(|opened| reading.opened(&opened.object));
+            }
+            _ => live.process.follow(Signature::of(call.syscall).effect, first_three(call), result),
+        });
+    }
+
+    pub(super) fn finish(mut self) {
+        for task in self.tasks.keys().copied().collect::<Vec<_>>() {
+            self.settle(task);
+        }
+        self.tree.finish();
+    }
+}
+
+impl Observer for Recorder<'_> {
+    fn intercepted(&mut self, call: &Call) -> Verdict {
+        let Some((mut reading, phase)) = self.begin(call) else { return Verdict::Continue };
+        let mut verdict = Verdict::Continue;
+        match Signature::of(call.syscall).effect {
+            effect::EXEC => {
+                self.defer(call.task, Pending::Exec(reading), phase);
+                return verdict;
+            }
+            effect @ (effect::CLOSE | effect::DUPLICATE) => {
+                self.foresee_descriptors(call, effect);
+            }
+            // It can only have been given a ring from outside.
+            effect::RING => self.tree.gap(Gap::RingUnseen),
+            _ if self.refuses_io_uring && reading.operation.name() == "io_uring_setup" => {
+                (verdict, reading.operation.outcome) =
+                    (Verdict::Fail(libc::ENOSYS), Outcome::Failed(libc::ENOSYS as u16));
+            }
+            _ if reading.operation.targets.is_empty() => {}
+            _ => predict(
+                &mut reading.operation,
+                self.tasks[&call.task].process.borrow().pids[1],
+                call.task,
+            ),
+        }
+        if verdict == Verdict::Continue && matches!(reading.operation.outcome, Outcome::Failed(_)) {
+            self.defer(call.task, Pending::Doubtful(reading), phase);
+        } else {
+            self.record(call.task, phase, reading);
+        }
+        verdict
+    }
+
+    fn intercepted_again(&mut self, call: &Call) -> Verdict {
+        let is_refused = self.refuses_io_uring && call.syscall.native_name() == "io_uring_setup";
+        if is_refused { Verdict::Fail(libc::ENOSYS) } else { Verdict::Continue }
+    }
+
+    fn entered(&mut self, call: &Call) {
+        if let Some((reading, phase)) = self.begin(call) {
+            self.defer(call.task, Pending::Traced(*call, reading), phase);
+        }
+    }
+
+    fn returned(&mut self, task: Task, result: i64) {
+        let pending = self.tasks.get_mut(&task).and_then(|state| state.pending.take());
+        let Some((Pending::Traced(call, mut reading), phase)) = pending else { return };
+        let has_failed = (-4095..0).contains(&result);
+        if !has_failed {
+            self.follow(&call, &mut reading, result as i32);
+        }
+        reading.operation.outcome =
+            if has_failed { Outcome::Failed(-result as u16) } else { Outcome::Succeeded };
+        self.record(task, phase, reading);
+    }
+
+    fn needs_every_result(&self, task: Task) -> bool {
+        self.tasks.get(&task).is_some_and(|state| state.is_estranged)
+    }
+
+    fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
+        let Some(parents) = self.tasks.get(&parent) else { return };
+        let is_estranged = parents.is_estranged || parents.makes_namespace;
+        let tid =
+            if is_estranged { TaskStatus::of(task).number("NSpid").unwrap_or(task) } else { task };
+        let process = match is_thread {
+            true => parents.process.clone(),
+            false => {
+                let mut copy = Process { pids: [tid, task], ..parents.process.borrow().clone() };
+                // The parent's other threads may have moved on since the fork.
+                copy.descriptors.values_mut().for_each(|slot| slot.object = None);
+                Rc::new(copy.into())
+            }
+        };
+        self.tasks.insert(task, State::new(process, tid, is_estranged));
+        self.tree.spawned(parent, task, if is_thread { Origin::Thread } else { Origin::Fork });
+    }
+
+    fn executed(&mut self, task: Task, former: Task, entry: Entry) {
+        let Some(mut state) = self.tasks.remove(&former) else { return };
+        let Some((Pending::Exec(reading) | Pending::Traced(_, reading), _)) = state.pending.take()
+        else {
+            return self.tree.gap(Gap::Untracked);
+        };
+        let asked_for = reading.operation.files().next().map(ToOwned::to_owned);
+        let program = running::executable(task).ok().or_else(|| {
+            self.tree.gap(Gap::NotDumpable);
+            asked_for.clone()
+        });
+        let program = program.unwrap_or_else(|| "/unknown".into());
+        if is_denied_privileges(&program) {
+            self.tree.gap(Gap::Privileged(escape(program.as_os_str().as_encoded_bytes())));
+        }
+
+        let mut process = Process { descriptors: HashMap::default(), ..state.process.take() };
+        process.start_program();
+        (state.tid, state.loader) = (process.pids[0], Loader::of(task, &program, entry));
+        state.process = Rc::new(process.into());
+        // A path in /proc is a link to the program, and no script.
+        let script = asked_for.filter(|path| *path != program && !path.starts_with("/proc"));
+        let files =
+            [Some(program), script, state.loader.as_ref().map(|loader| loader.path.clone())];
+        self.tasks.insert(task, state);
+        self.tree.observe_exec(task, former, reading.operation.call, files);
+    }
+
+    fn exited(&mut self, task: Task) {
+        self.settle(task);
+        self.tasks.remove(&task);
+        self.tree.exited(task);
+    }
+
+    fn tick(&mut self) {
+        self.resolver.forget_directories();
+        self.tree.sink.idle();
+    }
+
+    fn outlived(&mut self, tasks: usize) {
+        self.tree.sink.outlived(tasks);
+    }
+}

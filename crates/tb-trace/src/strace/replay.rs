@@ -1,0 +1,308 @@
+//! Follows a log's whole calls, to know each task's program, directory and descriptors.
+
+use std::{
+    cell::RefCell,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use foldhash::HashMap;
+use tb_abi::spec::effect;
+use tb_policy::{
+    Gap, Syscall, Variables,
+    event::{Event, Object, Operation, Origin, Outcome, Phase, Socket, Target},
+    signature::{Field, Signature},
+};
+use tb_supervisor::Task;
+
+use super::{
+    loader::Stage,
+    logged::Logged,
+    values::{self, members},
+};
+use crate::{
+    arguments::{self, Arguments, Reading},
+    executable::{self, Kind},
+    process::{Process, Slot, anonymous},
+    resolve::Resolver,
+    tree::Tree,
+};
+
+/// Calls that return a descriptor with no path, and its kind.
+const ANONYMOUS: &[(&str, &str)] = &[
+    ("epoll_create", "eventpoll"),
+    ("epoll_create1", "eventpoll"),
+    ("eventfd", "eventfd"),
+    ("eventfd2", "eventfd"),
+    ("inotify_init", "inotify"),
+    ("inotify_init1", "inotify"),
+    ("io_uring_setup", "io_uring"),
+    ("memfd_create", "memfd"),
+    ("pidfd_open", "pidfd"),
+    ("signalfd", "signalfd"),
+    ("signalfd4", "signalfd"),
+    ("timerfd_create", "timerfd"),
+];
+
+/// The kernel's limit on scripts whose interpreters are scripts.
+const MAX_INTERPRETERS: usize = 4;
+
+struct State {
+    process: Rc<RefCell<Process>>,
+    stage: Stage,
+    has_called: bool,
+}
+
+/// What a log must show if it holds every call.
+#[derive(Default)]
+struct Signs {
+    needs_loader: bool,
+    has_mapping: bool,
+    needs_exit: bool,
+    has_exit: bool,
+}
+
+pub(super) struct Replay<'a> {
+    pub(super) tree: Tree<'a>,
+    pub(super) sockets: HashMap<u64, Socket>,
+    /// Tasks that were started since the caller last emptied this.
+    pub(super) newborn: Vec<Task>,
+    variables: Variables,
+    resolver: Resolver,
+    tasks: HashMap<Task, State>,
+    /// For each file that was run: its executable, and that one's loader if it is known to be static or not.
+    programs: HashMap<PathBuf, (PathBuf, Option<Option<PathBuf>>)>,
+    signs: Signs,
+}
+
+/// An argument of a successful call could not be read.
+pub(super) struct Unreadable;
+
+impl<'a> Replay<'a> {
+    pub(super) fn new(tree: Tree<'a>, variables: Variables) -> Self {
+        let (sockets, newborn, resolver, tasks, programs, signs) = <_>::default();
+        Self { tree, sockets, newborn, variables, resolver, tasks, programs, signs }
+    }
+
+    pub(super) fn knows(&self, task: Task) -> bool {
+        self.tasks.contains_key(&task)
+    }
+
+    /// Whether the log shows a program from its start.
+    pub(super) fn has_started(&self) -> bool {
+        !self.programs.is_empty()
+    }
+
+    pub(super) fn only_task(&self) -> Option<Task> {
+        self.tasks.keys().next().copied().filter(|_| self.tasks.len() == 1)
+    }
+
+    /// Takes in a task that no call of the log started.
+    pub(super) fn add_root(&mut self, task: Task) {
+        let cwd = self.variables.cwd.clone().or_else(|| Some("/".into()));
+        let mut process =
+            Process { pids: [task; 2], cwd, root: Some("/".into()), ..Process::default() };
+        process.start_program();
+        self.tree.sink.event(Event::Began(self.variables.clone()));
+        self.tasks.insert(
+            task,
+            State { process: Rc::new(process.into()), stage: Stage::Program, has_called: false },
+        );
+    }
+
+    /// Gives a task the id that it turns out to have.
+    pub(super) fn renumber(&mut self, former: Task, task: Task) {
+        if let Some(state) = self.tasks.remove(&former) {
+            state.process.borrow_mut().pids = [task; 2];
+            self.tasks.insert(task, state);
+            self.tree.renumber(former, task);
+        }
+    }
+
+    pub(super) fn exited(&mut self, task: Task, was_killed: bool) {
+        self.signs.needs_exit |= !was_killed;
+        self.tasks.remove(&task);
+        self.tree.exited(task);
+    }
+
+    fn program(&mut self, file: &Path) -> (PathBuf, Option<Option<PathBuf>>) {
+        let resolve = |path: PathBuf| path.canonicalize().unwrap_or(path);
+        let inspect = |file: &PathBuf| {
+            let mut program = file.clone();
+            for _ in 0..=MAX_INTERPRETERS {
+                match executable::kind(&program) {
+                    Some(Kind::Script(interpreter)) => program = resolve(interpreter),
+                    Some(Kind::Dynamic(loader)) => return (program, Some(Some(resolve(loader)))),
+                    Some(Kind::Static) => return (program, Some(None)),
+                    None => break,
+                }
+            }
+            (program, None)
+        };
+        self.programs.entry(file.to_owned()).or_insert_with_key(inspect).clone()
+    }
+
+    fn executed(&mut self, task: Task, operation: &Operation) -> Option<()> {
+        let file = operation.files().next()?;
+        let (program, loader) = self.program(file);
+        let state = self.tasks.get_mut(&task)?;
+        let mut process = state.process.borrow().clone();
+        process.start_program();
+        state.process = Rc::new(process.into());
+        state.stage = if loader == Some(None) { Stage::Program } else { Stage::Mapping };
+        self.signs.needs_loader |= matches!(loader, Some(Some(_)));
+        let script = (file != program).then(|| file.to_owned());
+        self.tree.observe_exec(
+            task,
+            task,
+            operation.call,
+            [Some(program), script, loader.flatten()],
+        );
+        None
+    }
+
+    fn spawned(&mut self, parent: Task, task: Task, flags: u32) -> Option<()> {
+        let is_thread = flags & libc::CLONE_THREAD as u32 != 0;
+        let parents = &self.tasks.get(&parent)?.process;
+        let copy = || Rc::new(Process { pids: [task; 2], ..parents.borrow().clone() }.into());
+        let process = if is_thread { parents.clone() } else { copy() };
+        self.tasks.insert(task, State { process, stage: Stage::Program, has_called: false });
+        self.tree.spawned(parent, task, if is_thread { Origin::Thread } else { Origin::Fork });
+        self.newborn.push(task);
+        None
+    }
+
+    /// Takes in a call. `result` is what follows its `=`.
+    pub(super) fn call(
+        &mut self,
+        task: Task,
+        call: Syscall,
+        text: &[u8],
+        result: &[u8],
+    ) -> Result<(), Unreadable> {
+        let (name, effect) = (call.native_name(), Signature::of(call).effect);
+        let Some(state) = self.tasks.get_mut(&task) else { return Ok(()) };
+        if !std::mem::replace(&mut state.has_called, true)
+            && effect != effect::EXEC
+            && self.tree.thread(task).is_none()
+        {
+            // strace attached to a process that was running, and does not say which program it is.
+            self.tree.begin(task, Origin::Attach { program: "/unknown".into(), is_root: true });
+        }
+        self.signs.has_mapping |= name == "mmap";
+        self.signs.has_exit |= name.starts_with("exit");
+        let phase = if state.stage.advance(name, text) { Phase::Loader } else { Phase::Program };
+
+        let (outcome, returned) = values::result(result);
+        let mut process = state.process.borrow_mut();
+        if let Some((_, Some(cwd))) =
+            text.starts_with(b"AT_FDCWD<").then(|| values::descriptor(text)).flatten()
+            && process.cwd.as_ref().is_none_or(|known| known.as_os_str().as_bytes() != cwd)
+        {
+            process.cwd = Some(OsStr::from_bytes(&values::unescape(cwd)).into());
+        }
+        let mut logged = Logged {
+            call,
+            text,
+            task,
+            process: &mut process,
+            sockets: &self.sockets,
+            has_unknown_socket: false,
+        };
+        let mut reading = arguments::read(call, &mut logged, &mut self.resolver);
+        reading.operation.outcome = outcome;
+        let mut naming = None;
+        if outcome == Outcome::Succeeded {
+            follow(&mut logged, &mut reading, returned, result);
+            naming = arguments::naming(&reading.operation, &mut logged);
+            if logged.has_unknown_socket {
+                self.tree.gap(Gap::UnknownSocket);
+            }
+        }
+        let pids = process.pids;
+        drop(process);
+
+        // A failed call needs its flags too, but strace may not have got as far as its other arguments.
+        let lacks_flags = reading.opens() && outcome != Outcome::Unknown && !reading.has_values;
+        let is_unreadable = (outcome == Outcome::Succeeded
+            && !std::mem::replace(&mut reading.is_whole, true))
+            || lacks_flags;
+        if let Some((whom, name)) = naming {
+            self.tree.renamed(whom.unwrap_or(task), &name);
+        }
+        match (effect, outcome) {
+            (effect::EXEC, Outcome::Succeeded) => drop(self.executed(task, &reading.operation)),
+            (effect::SPAWN, Outcome::Succeeded) if returned != 0 => {
+                self.spawned(task, returned, reading.operation.value(Field::Flags).unwrap_or(0));
+                self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver);
+            }
+            _ => self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver),
+        }
+        if name == "exit_group" {
+            // With -qq, nothing else says that the other threads are gone.
+            self.tasks.entry(task).and_modify(|state| state.process.borrow_mut().has_exited = true);
+        }
+        if is_unreadable { Err(Unreadable) } else { Ok(()) }
+    }
+
+    pub(super) fn finish(mut self) {
+        let Signs { needs_loader, has_mapping, needs_exit, has_exit } = self.signs;
+        if (needs_loader && !has_mapping) || (needs_exit && !has_exit) {
+            self.tree.gap(Gap::FilteredLog);
+        }
+        for state in self.tasks.values() {
+            match (state.has_called, state.process.borrow().has_exited) {
+                (false, false) => self.tree.gap(Gap::MissingTasks),
+                (true, false) if !self.programs.is_empty() => self.tree.gap(Gap::CutShort),
+                _ => {}
+            }
+        }
+        self.tree.finish();
+    }
+}
+
+/// Follows what a successful call did to its process.
+fn follow(logged: &mut Logged, reading: &mut Reading, returned: u32, result: &[u8]) -> Option<()> {
+    let name = logged.call.native_name();
+    let named = || match reading.operation.targets.first()? {
+        Target::Path(path, _) => Some(path.clone()),
+        Target::Descriptor(descriptor) => descriptor.file().map(Path::to_owned),
+        _ => None,
+    };
+    let (object, pair) = match name {
+        "chdir" | "fchdir" => return named().map(|path| logged.process.cwd = Some(path)),
+        "chroot" => return named().map(|path| logged.process.root = Some(path)),
+        "socket" | "accept" | "accept4" => (logged.socket_made().map(Object::Socket), None),
+        "socketpair" => (logged.socket_made().map(Object::Socket), logged.argument(3)),
+        "pipe" | "pipe2" => (Some(Object::Pipe), logged.argument(0)),
+        _ if reading.opens() => {
+            let annotated =
+                values::descriptor(result).and_then(|(_, link)| logged.annotated(link?));
+            let object = annotated.or_else(|| named().map(Object::File))?;
+            reading.opened(&object);
+            (Some(object), None)
+        }
+        _ => match Signature::of(logged.call).effect {
+            effect::NONE => (
+                Some(anonymous(ANONYMOUS.iter().find(|(call, _)| *call == name)?.1.as_bytes())),
+                None,
+            ),
+            effect => {
+                let arguments = [0, 1, 2].map(|index| logged.number(index).unwrap_or(0));
+                logged.process.follow(effect, arguments, returned as i32);
+                return None;
+            }
+        },
+    };
+    let ends =
+        pair.into_iter().flat_map(members).filter_map(|end| Some(values::descriptor(end)?.0));
+    for descriptor in ends.chain(pair.is_none().then_some(returned as i32)) {
+        logged
+            .process
+            .descriptors
+            .insert(descriptor, Slot { stream: None, object: object.clone() });
+    }
+    None
+}
