@@ -5,4 +5,6 @@ mod policies;
 mod process;
 mod real_programs;
 mod recorder;
+mod rootless;
+mod saved;
 mod support;

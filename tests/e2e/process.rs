@@ -12,11 +12,22 @@ use nix::{
     unistd::{Pid, User},
 };
 
-use crate::support::{Ran, Scratch, TB, run, succeed, wait_until};
+use crate::support::{Ran, Scratch, TB, on_each_backend, run, succeed, wait_until};
+
+on_each_backend! {
+    streams_and_status_are_the_programs,
+    a_program_that_cannot_start_leaves_no_policy,
+    the_program_inherits_what_tb_did_and_nothing_of_tbs,
+    ctrl_c_at_a_terminal_reaches_the_program_once_and_the_policy_is_written,
+    a_signal_to_tb_alone_is_passed_on,
+    recording_lasts_as_long_as_the_tree,
+    under_sudo_the_program_and_the_files_are_the_users,
+}
 
 /// Starts tb on a script, and returns once the script has printed a line, which is returned too.
-fn start(scratch: &Scratch, script: &str) -> (Child, String) {
-    let mut command = scratch.command(&[TB, "learn", "--", "sh", "-c", script]);
+pub(crate) fn start(scratch: &Scratch, script: &str) -> (Child, String) {
+    let mut command =
+        scratch.command(&[TB, "learn", "--backend", scratch.1, "--", "sh", "-c", script]);
     let mut tb = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -28,35 +39,37 @@ fn start(scratch: &Scratch, script: &str) -> (Child, String) {
     (tb, line.trim().to_owned())
 }
 
-fn signal(child: &Child, signal: Signal) {
+pub(crate) fn signal(child: &Child, signal: Signal) {
     kill(Pid::from_raw(child.id() as i32), signal).unwrap();
 }
 
-#[test]
-fn streams_and_status_are_the_programs() {
-    let scratch = Scratch::new();
-    let mut command =
-        scratch.command(&[TB, "learn", "--", "sh", "-c", "sort; echo trouble >&2; exit 3"]);
+fn streams_and_status_are_the_programs(scratch: Scratch) {
+    let mut command = scratch.command(&[
+        TB,
+        "learn",
+        "--backend",
+        scratch.1,
+        "--",
+        "sh",
+        "-c",
+        "sort; echo trouble >&2; exit 3",
+    ]);
     let ran = run(command.stdin(File::open(scratch.path("input.txt")).unwrap())).expect(3);
     assert_eq!(ran.stdout, "apple\npear\n");
     assert!(ran.stderr.starts_with("trouble\ntb: "));
-    scratch.tb(&["learn", "--", "sh", "-c", "kill -9 $$"]).expect(137).says("SIGKILL");
+    scratch.try_learn(&["--", "sh", "-c", "kill -9 $$"]).expect(137).says("SIGKILL");
 }
 
-#[test]
-fn a_program_that_cannot_start_leaves_no_policy() {
-    let scratch = Scratch::new();
-    scratch.tb(&["learn", "--", "no-such-program"]).expect(127).says("command not found");
-    scratch.tb(&["learn", "--", "./input.txt"]).expect(126).says("Permission denied");
-    scratch.tb(&["learn"]).expect(125);
+fn a_program_that_cannot_start_leaves_no_policy(scratch: Scratch) {
+    scratch.try_learn(&["--", "no-such-program"]).expect(127).says("command not found");
+    scratch.try_learn(&["--", "./input.txt"]).expect(126).says("Permission denied");
+    scratch.try_learn(&[]).expect(125);
     assert!(!scratch.path("tb.toml").exists());
 }
 
-#[test]
-fn the_program_inherits_what_tb_did_and_nothing_of_tbs() {
-    let scratch = Scratch::new();
+fn the_program_inherits_what_tb_did_and_nothing_of_tbs(scratch: Scratch) {
     let look = "grep -E '^(SigBlk|SigIgn|NoNewPrivs)' /proc/self/status; ls /proc/self/fd; nice; env | sort";
-    let [bare, recorded] = [&[][..], &[TB, "learn", "--"]].map(|tb| {
+    let [bare, recorded] = [&[][..], &[TB, "learn", "--backend", scratch.1, "--"]].map(|tb| {
         let inheriting = ["env", "--ignore-signal=PIPE,CHLD,HUP", "--block-signal=USR1"];
         let status = succeed(
             &mut scratch
@@ -64,16 +77,27 @@ fn the_program_inherits_what_tb_did_and_nothing_of_tbs() {
         );
         status.stdout + &succeed(&mut scratch.command(&[tb, &["sh", "-c", look]].concat())).stdout
     });
-    assert_eq!(recorded, bare);
+    // Signals from 32 up are libc's own.
+    let standard = |text: &str| text.replace("\t00000001", "\t00000000");
+    assert_eq!(standard(&recorded), standard(&bare));
 }
 
-#[test]
-fn ctrl_c_at_a_terminal_reaches_the_program_once_and_the_policy_is_written() {
-    let scratch = Scratch::new();
+fn ctrl_c_at_a_terminal_reaches_the_program_once_and_the_policy_is_written(scratch: Scratch) {
     let terminal = nix::pty::openpty(None, None).unwrap();
     let script = "trap 'echo >> interrupts' INT; test -t 0 && : > ready; until test -e interrupts; do sleep 0.05; done; sleep 0.2";
-    let mut command =
-        scratch.command(&["setsid", "--wait", "--ctty", TB, "learn", "--", "sh", "-c", script]);
+    let mut command = scratch.command(&[
+        "setsid",
+        "--wait",
+        "--ctty",
+        TB,
+        "learn",
+        "--backend",
+        scratch.1,
+        "--",
+        "sh",
+        "-c",
+        script,
+    ]);
     let tb = command.stdin(terminal.slave).stderr(Stdio::piped()).spawn().unwrap();
     wait_until("the program starts", || scratch.path("ready").exists());
     let mut keyboard = File::from(terminal.master);
@@ -83,17 +107,14 @@ fn ctrl_c_at_a_terminal_reaches_the_program_once_and_the_policy_is_written() {
     assert!(scratch.report("tb.toml").complete);
 }
 
-#[test]
-fn a_signal_to_tb_alone_is_passed_on() {
-    let scratch = Scratch::new();
+fn a_signal_to_tb_alone_is_passed_on(scratch: Scratch) {
     let (tb, _) = start(&scratch, "echo; exec sleep 60");
     signal(&tb, Signal::SIGTERM);
     Ran::from(tb.wait_with_output().unwrap()).expect(143).says("Wrote tb.toml");
 }
 
-#[test]
-fn recording_lasts_as_long_as_the_tree() {
-    let report = Scratch::new().learn(&["sh", "-c", "(sleep 0.3; cat input.txt) &"]);
+fn recording_lasts_as_long_as_the_tree(scratch: Scratch) {
+    let report = scratch.learn(&["sh", "-c", "(sleep 0.3; cat input.txt) &"]);
     assert_eq!(report.program("cat").access("$CWD/input.txt"), "read");
 }
 
@@ -136,13 +157,12 @@ fn killing_tb_unloads_everything_and_harms_nothing() {
     assert_eq!(scratch.read("tb.toml"), before);
 }
 
-#[test]
-fn under_sudo_the_program_and_the_files_are_the_users() {
-    let scratch = Scratch::new();
+fn under_sudo_the_program_and_the_files_are_the_users(scratch: Scratch) {
     let user = User::from_name("daemon").unwrap().unwrap();
     let under_sudo = |options: &[&str]| {
         let look = ["--", "sh", "-c", "id -u; id -G; echo $HOME $USER $SUDO_USER"];
-        let mut command = scratch.command(&[&[TB, "learn"], options, &look].concat());
+        let mut command =
+            scratch.command(&[&[TB, "learn", "--backend", scratch.1], options, &look].concat());
         command
             .env("SUDO_USER", &user.name)
             .env("SUDO_UID", user.uid.to_string())

@@ -76,15 +76,52 @@ pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// A directory that anybody may use, holding `input.txt`.
-pub(crate) struct Scratch(tempfile::TempDir);
+/// Put before a command, this runs it as a user without privileges.
+pub(crate) const UNPRIVILEGED: [&str; 4] = ["setpriv", "--reuid=1", "--regid=1", "--init-groups"];
+
+/// A directory that anybody may use, holding `input.txt`, and the back end to record with there.
+pub(crate) struct Scratch(tempfile::TempDir, pub(crate) &'static str);
+
+/// Defines a test for each back end, from functions that take a [`Scratch`].
+macro_rules! on_each_backend {
+    ($($test:ident),* $(,)?) => {
+        mod ebpf {
+            $(#[test] fn $test() { super::$test($crate::support::Scratch::new()) })*
+        }
+        mod rootless {
+            $(#[test] fn $test() { super::$test($crate::support::Scratch::rootless()) })*
+        }
+    };
+}
+pub(crate) use on_each_backend;
 
 impl Scratch {
     pub(crate) fn new() -> Self {
-        let scratch = Self(tempfile::tempdir().unwrap());
+        let scratch = Self(tempfile::tempdir().unwrap(), "ebpf");
         fs::set_permissions(scratch.root(), fs::Permissions::from_mode(0o777)).unwrap();
         scratch.write("input.txt", "pear\napple\n");
         scratch
+    }
+
+    pub(crate) fn rootless() -> Self {
+        Self(Self::new().0, "rootless")
+    }
+
+    /// A copy of a program that any user can reach.
+    pub(crate) fn share(&self, program: &str) -> String {
+        let copy = self.path(program.rsplit('/').next().unwrap()).display().to_string();
+        // Another test's fork could hold the copy open for writing, were it made in this process.
+        succeed(Command::new("cp").args([program, &copy]));
+        copy
+    }
+
+    /// The words that start `tb learn` with this back end.
+    pub(crate) fn learner(&self) -> [&'static str; 4] {
+        [TB, "learn", "--backend", self.1]
+    }
+
+    pub(crate) fn try_learn(&self, arguments: &[&str]) -> Ran {
+        run(self.command(&self.learner()).args(arguments))
     }
 
     pub(crate) fn root(&self) -> &Path {
@@ -124,7 +161,7 @@ impl Scratch {
 
     #[track_caller]
     pub(crate) fn learn_with(&self, options: &[&str], command: &[&str]) -> Report {
-        self.tb(&[&["learn", "--replace"], options, &["--"], command].concat()).expect(0);
+        self.try_learn(&[&["--replace"], options, &["--"], command].concat()).expect(0);
         self.report("tb.toml")
     }
 
@@ -144,6 +181,7 @@ pub(crate) struct Report {
 #[derive(Debug, Deserialize, PartialEq)]
 pub(crate) struct Program {
     pub(crate) path: String,
+    pub(crate) start_up_seen: bool,
     pub(crate) syscalls: BTreeSet<String>,
     pub(crate) implied_syscalls: BTreeSet<String>,
     pub(crate) pledge: Vec<String>,

@@ -22,16 +22,23 @@ const LONG_RUN_BATCHES: &str = "10000";
 enum Tool {
     Bare,
     Tb,
+    Rootless,
     Bpftrace,
     Strace,
 }
 
-const TOOLS: [Tool; 4] = [Tool::Bare, Tool::Tb, Tool::Bpftrace, Tool::Strace];
+const TOOLS: [Tool; 5] = [Tool::Bare, Tool::Tb, Tool::Rootless, Tool::Bpftrace, Tool::Strace];
 
 struct Bench<'a> {
     shell: &'a Shell,
     tb: &'a Path,
     rounds: u32,
+}
+
+fn seconds(command: Cmd) -> Result<f64> {
+    let began = Instant::now();
+    command.read()?;
+    Ok(began.elapsed().as_secs_f64())
 }
 
 impl Bench<'_> {
@@ -43,6 +50,9 @@ impl Bench<'_> {
             Tool::Bare => cmd!(shell, "env {program...}"),
             Tool::Tb => {
                 cmd!(shell, "{tb} learn --replace --as-root --backend ebpf -- {program...}")
+            }
+            Tool::Rootless => {
+                cmd!(shell, "{tb} learn --replace --as-root --backend rootless -- {program...}")
             }
             Tool::Strace => cmd!(shell, "strace -f -o /dev/null {program...}"),
             Tool::Bpftrace => {
@@ -65,13 +75,17 @@ impl Bench<'_> {
 
     fn workloads(&self, workloads: &str) -> Result<()> {
         println!(
-            "| Workload | Per | Bare | tb adds | bpftrace adds | strace adds | tb / bpftrace | tb / strace |"
+            "| Workload | Per | Bare | eBPF adds | bpftrace adds | strace adds | Rootless adds | eBPF / bpftrace | eBPF / strace | Rootless / strace |"
         );
-        println!("|---|---|---|---|---|---|---|---|");
+        println!("|{}", "---|".repeat(10));
         for (name, unit, fast_batches, slow_batches) in WORKLOADS {
-            let [bare, tb, bpftrace, strace] = self.best(|tool| {
-                let batches =
-                    if tool == Tool::Strace { slow_batches } else { fast_batches }.to_string();
+            let [bare, times @ ..] = self.best(|tool| {
+                let batches = if matches!(tool, Tool::Strace | Tool::Rootless) {
+                    slow_batches
+                } else {
+                    fast_batches
+                }
+                .to_string();
                 // bpftrace drops what does not fit its maps, which by default hold 4,096 keys.
                 let command = self
                     .command(tool, &[workloads, name, &batches])
@@ -80,26 +94,42 @@ impl Bench<'_> {
                 let best = output.lines().find_map(|line| line.strip_prefix("best ")?.parse().ok());
                 best.context("the workload printed no time")
             })?;
-            let [tb, bpftrace, strace] = [tb, bpftrace, strace].map(|time| time - bare);
+            let [tb, rootless, bpftrace, strace] = times.map(|time| time - bare);
+            let times = [bare, tb, bpftrace, strace, rootless]
+                .map(|time| format!("{:.2} µs", time / 1e3))
+                .join(" | ");
             println!(
-                "| {name} | {unit} | {bare:.0} ns | {tb:.0} ns | {bpftrace:.0} ns | {strace:.0} ns | {:.2} | {:.4} |",
+                "| {name} | {unit} | {times} | {:.2} | {:.3} | {:.2} |",
                 tb / bpftrace,
-                tb / strace
+                tb / strace,
+                rootless / strace
             );
         }
         Ok(())
     }
 
     fn start_up(&self) -> Result<()> {
-        let [_, tb, bpftrace, strace] = self.best(|tool| {
-            let began = Instant::now();
-            self.command(tool, &["/bin/true"]).read()?;
-            Ok(began.elapsed().as_secs_f64() * 1e3)
-        })?;
+        let [_, tb, rootless, bpftrace, strace] =
+            self.best(|tool| seconds(self.command(tool, &["/bin/true"])))?.map(|time| time * 1e3);
         println!(
-            "\nStart-up: tb {tb:.0} ms, bpftrace {bpftrace:.0} ms, strace {strace:.0} ms; tb / bpftrace {:.2}.",
+            "\nStart-up: eBPF {tb:.0} ms, bpftrace {bpftrace:.0} ms (ratio {:.2}); rootless {rootless:.0} ms, strace {strace:.0} ms.",
             tb / bpftrace
         );
+        Ok(())
+    }
+
+    fn logs(&self, workloads: &str) -> Result<()> {
+        let Self { shell, tb, .. } = self;
+        for (name, ..) in WORKLOADS {
+            // On one core, strace writes its log several times as fast.
+            cmd!(shell, "taskset -c 0 strace -f -y -o log {workloads} {name} 40").read()?;
+            let megabytes = std::fs::metadata(shell.current_dir().join("log"))?.len() as f64 / 1e6;
+            let read = |_| seconds(cmd!(shell, "{tb} learn --replace --from log").ignore_stderr());
+            let best = (0..self.rounds)
+                .map(read)
+                .try_fold(f64::INFINITY, |best, time| time.map(|time| time.min(best)))?;
+            println!("A {name} log of {megabytes:.0} MB is read at {:.0} MB/s.", megabytes / best);
+        }
         Ok(())
     }
 
@@ -124,5 +154,6 @@ pub(crate) fn run(shell: &Shell, rounds: u32) -> Result<()> {
     let bench = Bench { shell, tb: &target_directory().join("release/tb"), rounds };
     bench.workloads(&workloads)?;
     bench.start_up()?;
+    bench.logs(&workloads)?;
     bench.memory(&workloads)
 }

@@ -151,7 +151,7 @@ pub enum Outcome {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
     None,
     Descriptor(Descriptor),
@@ -165,6 +165,29 @@ pub struct Descriptor {
     /// Which of the standard streams that the program started with this is, or is a copy of.
     pub stream: Option<Stream>,
     pub object: Object,
+}
+
+// Resolved paths have one spelling, so their bytes are hashed, which is far faster than their parts.
+impl Hash for Target {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        match self {
+            Self::None => {}
+            Self::Descriptor(descriptor) => descriptor.hash(hasher),
+            Self::Path(path, directory) => (path.as_os_str(), directory).hash(hasher),
+            Self::Address(address) => address.hash(hasher),
+        }
+    }
+}
+
+impl Hash for Object {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        match self {
+            Self::File(path) => path.as_os_str().hash(hasher),
+            Self::Pipe => {}
+            Self::Socket(socket) => socket.hash(hasher),
+            Self::Anonymous(kind) => kind.hash(hasher),
+        }
+    }
 }
 
 impl Descriptor {
@@ -196,7 +219,7 @@ impl Stream {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Object {
     File(#[serde(with = "raw_path")] PathBuf),
     Pipe,

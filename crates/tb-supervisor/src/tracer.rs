@@ -200,7 +200,12 @@ impl Tracer {
             undo_eintr(task);
         }
         state.is_stepped = !self.has_listener || observer.needs_every_result(task);
-        if self.is_detaching {
+        if self.is_detaching && state.is_in_call {
+            // Detaching now would fail the call with EINTR, out of the tracer's reach.
+            state.is_interrupted = true;
+            control(PTRACE_INTERRUPT, task, 0);
+            control(PTRACE_SYSCALL, task, signal);
+        } else if self.is_detaching {
             self.tasks.remove(&task);
             control(PTRACE_DETACH, task, signal);
         } else {

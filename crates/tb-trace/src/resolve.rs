@@ -1,7 +1,7 @@
 //! Resolves a path that a program named, as the kernel did.
 
 use std::{
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
 };
@@ -17,18 +17,24 @@ const MAX_CACHED: usize = 1 << 14;
 /// traced tree made, which may be gone again by then.
 #[derive(Default)]
 pub(crate) struct Resolver {
-    made: HashMap<PathBuf, Vec<u8>>,
+    made: HashMap<OsString, Vec<u8>>,
     /// For each directory on a path so far: its contents, if it is a link.
-    directories: HashMap<PathBuf, Option<Vec<u8>>>,
+    known: HashMap<OsString, Option<Vec<u8>>>,
+    /// The run is long over, so the ends of paths are no more likely to change than directories.
+    is_after_run: bool,
 }
 
 fn read_link(path: &Path) -> Option<Vec<u8>> {
     // What links in /proc lead to depends on who looks.
-    let is_own_view = path.starts_with("/proc");
+    let is_own_view = path.as_os_str().as_bytes().starts_with(b"/proc/");
     (!is_own_view).then(|| path.read_link().ok())?.map(|link| link.into_os_string().into_vec())
 }
 
 impl Resolver {
+    pub(crate) fn after_run() -> Self {
+        Self { is_after_run: true, ..Self::default() }
+    }
+
     /// Resolves `text` from the directory `start`, which for an absolute path is the caller's root.
     pub(crate) fn resolve(&mut self, start: &Path, text: &[u8], follow_last: bool) -> PathBuf {
         let root = if text.starts_with(b"/") { start } else { Path::new("/") };
@@ -54,12 +60,11 @@ impl Resolver {
                 b".." => drop(path.pop()),
                 _ => {
                     path.push(OsStr::from_bytes(name));
-                    let link = match names.peek() {
-                        Some(_) => self.directory_link(path),
-                        None if follow_last => {
-                            self.made.get(path).cloned().or_else(|| read_link(path))
-                        }
-                        None => None,
+                    let is_last = names.peek().is_none();
+                    let link = if is_last && !follow_last {
+                        None
+                    } else {
+                        self.link(path, !is_last || self.is_after_run)
                     };
                     if let Some(link) = link.filter(|_| *links < MAX_LINKS) {
                         *links += 1;
@@ -74,35 +79,41 @@ impl Resolver {
         }
     }
 
-    fn directory_link(&mut self, path: &Path) -> Option<Vec<u8>> {
-        if let Some(link) = self.made.get(path) {
+    fn link(&mut self, path: &Path, is_stable: bool) -> Option<Vec<u8>> {
+        if let Some(link) = self.made.get(path.as_os_str()) {
             return Some(link.clone());
         }
-        if let Some(known) = self.directories.get(path) {
+        if !is_stable {
+            return read_link(path);
+        }
+        if let Some(known) = self.known.get(path.as_os_str()) {
             return known.clone();
         }
-        if self.directories.len() == MAX_CACHED {
-            self.directories.clear();
+        if self.known.len() == MAX_CACHED {
+            self.known.clear();
         }
-        self.directories.entry(path.to_owned()).or_insert(read_link(path)).clone()
+        self.known.entry(path.into()).or_insert(read_link(path)).clone()
     }
 
     /// Lets changes that others make to directories show.
     pub(crate) fn forget_directories(&mut self) {
-        self.directories.clear();
+        self.known.clear();
     }
 
     /// Takes in what an operation did to links. `link_text` is a new link's contents.
     pub(crate) fn note(&mut self, operation: &Operation, link_text: &[u8]) {
+        if operation.targets.is_empty() {
+            return;
+        }
         let mut contents = operation.name().starts_with("symlink").then(|| link_text.to_vec());
         for (path, usage) in operation.paths().filter(|_| operation.succeeded()) {
             if matches!(usage, Usage::Create | Usage::Remove | Usage::RenameFrom | Usage::RenameTo)
             {
-                self.directories.remove(path);
-                let old = self.made.remove(path);
+                self.known.remove(path.as_os_str());
+                let old = self.made.remove(path.as_os_str());
                 match usage {
                     Usage::RenameFrom => contents = old,
-                    _ => self.made.extend(contents.take().map(|link| (path.to_owned(), link))),
+                    _ => self.made.extend(contents.take().map(|link| (path.into(), link))),
                 }
             }
         }

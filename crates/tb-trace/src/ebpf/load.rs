@@ -108,7 +108,10 @@ impl Probes {
         for (name, program) in self.ebpf.programs_mut().filter(|(name, _)| wanted(name)) {
             if let Program::Lsm(hook) = program {
                 let attached = Lsm::load(hook, name, &self.btf).and_then(|()| hook.attach());
-                attached.map_err(|error| match Unavailable::refused(error) { Unavailable::NotPermitted => NoHooks::NotPermitted, other => NoHooks::Refused(other) })?;
+                attached.map_err(|error| match Unavailable::refused(error) {
+                    Unavailable::NotPermitted => NoHooks::NotPermitted,
+                    other => NoHooks::Refused(other),
+                })?;
             }
         }
         Ok(())

@@ -221,6 +221,7 @@ impl<'a> Assembler<'a> {
             }
             Tail::Unfinished(arguments) => {
                 self.abandon(task);
+                self.replay.blocks(task, arguments);
                 self.unfinished.insert(task, begun(arguments));
             }
             Tail::Open if self.is_pure => {

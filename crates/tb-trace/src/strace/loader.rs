@@ -61,6 +61,7 @@ impl Stage {
             }
             Self::Mapping if THREAD_STORAGE.contains(&name) => Self::Relocating,
             Self::Relocating if RELOCATING.contains(&name) => Self::Relocating,
+            Self::Relocating if name == "mmap" && arguments.ends_with(b"-1, 0") => Self::Relocating,
             Self::Relocating if name == "munmap" => Self::Relocated,
             Self::Constructing(index, _)
                 if arguments.starts_with(CONSTRUCTORS[index].1.as_bytes()) =>

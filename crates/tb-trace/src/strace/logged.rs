@@ -13,7 +13,7 @@ use tb_supervisor::Task;
 use super::values::{self, items, member, members};
 use crate::{
     arguments::{Arguments, role_given_by},
-    process::{Link, Process, anonymous, socket, socket_of_protocol},
+    process::{Link, Process, Slot, anonymous, socket, socket_of_protocol},
 };
 
 pub(super) struct Logged<'a> {
@@ -23,6 +23,7 @@ pub(super) struct Logged<'a> {
     pub(super) process: &'a mut Process,
     /// Sockets by inode, for logs whose order does not show which descriptor is which.
     pub(super) sockets: &'a HashMap<u64, Socket>,
+    pub(super) blocked_on: Option<(i32, Slot)>,
     /// Set when the log does not say what kind a socket is.
     pub(super) has_unknown_socket: bool,
 }
@@ -57,6 +58,11 @@ impl<'a> Logged<'a> {
         {
             *socket = socket.used_as(role);
         }
+        let slot = self
+            .blocked_on
+            .as_ref()
+            .filter(|(blocked, _)| *blocked == number)
+            .map_or(&*slot, |(_, was)| was);
         let object = match (annotated, &slot.object, link) {
             (Some(Object::Socket(told)), Some(Object::Socket(known)), _)
                 if told.family == known.family =>

@@ -53,6 +53,8 @@ struct State {
     process: Rc<RefCell<Process>>,
     stage: Stage,
     has_called: bool,
+    /// The descriptor that its unfinished call is on, as it was when the call began.
+    blocked_on: Option<(i32, Slot)>,
 }
 
 /// What a log must show if it holds every call.
@@ -82,7 +84,8 @@ pub(super) struct Unreadable;
 
 impl<'a> Replay<'a> {
     pub(super) fn new(tree: Tree<'a>, variables: Variables) -> Self {
-        let (sockets, newborn, resolver, tasks, programs, signs) = <_>::default();
+        let (sockets, newborn, tasks, programs, signs) = <_>::default();
+        let resolver = Resolver::after_run();
         Self { tree, sockets, newborn, variables, resolver, tasks, programs, signs }
     }
 
@@ -108,7 +111,12 @@ impl<'a> Replay<'a> {
         self.tree.sink.event(Event::Began(self.variables.clone()));
         self.tasks.insert(
             task,
-            State { process: Rc::new(process.into()), stage: Stage::Program, has_called: false },
+            State {
+                process: Rc::new(process.into()),
+                stage: Stage::Program,
+                has_called: false,
+                blocked_on: None,
+            },
         );
     }
 
@@ -168,9 +176,20 @@ impl<'a> Replay<'a> {
         let parents = &self.tasks.get(&parent)?.process;
         let copy = || Rc::new(Process { pids: [task; 2], ..parents.borrow().clone() }.into());
         let process = if is_thread { parents.clone() } else { copy() };
-        self.tasks.insert(task, State { process, stage: Stage::Program, has_called: false });
+        self.tasks.insert(
+            task,
+            State { process, stage: Stage::Program, has_called: false, blocked_on: None },
+        );
         self.tree.spawned(parent, task, if is_thread { Origin::Thread } else { Origin::Fork });
         self.newborn.push(task);
+        None
+    }
+
+    /// Notes a call that others overtake, since they may replace its descriptor.
+    pub(super) fn blocks(&mut self, task: Task, text: &[u8]) -> Option<()> {
+        let (state, (number, _)) =
+            (self.tasks.get_mut(&task)?, values::descriptor(values::items(text).next()?)?);
+        state.blocked_on = Some((number, state.process.borrow().descriptors.get(&number)?.clone()));
         None
     }
 
@@ -209,6 +228,7 @@ impl<'a> Replay<'a> {
             task,
             process: &mut process,
             sockets: &self.sockets,
+            blocked_on: state.blocked_on.take(),
             has_unknown_socket: false,
         };
         let mut reading = arguments::read(call, &mut logged, &mut self.resolver);

@@ -10,6 +10,12 @@ use super::line::leading_number;
 /// Where the `"…"` or `<…>` that `text` starts with ends.
 fn end_of_quoted(text: &[u8]) -> usize {
     let (mut at, mut depth, mut brackets) = (1, 1, 0);
+    if let Some(end) =
+        memchr::memchr3(if text[0] == b'"' { b'"' } else { b'>' }, b'\\', b'<', &text[1..])
+        && matches!((text[0], text[1], text[end + 1]), (b'"', _, b'"') | (b'<', b'/', b'>'))
+    {
+        return end + 2;
+    }
     // With -yy, a socket's ends are joined by `->` inside brackets.
     let is_path = text.get(1) == Some(&b'/');
     while let Some(&byte) = text.get(at) {
