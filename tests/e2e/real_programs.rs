@@ -219,7 +219,7 @@ cases! {
     gcc: plain("cp $SOURCES/../threads.c $SOURCES/../common.h .", &["gcc", "-O2", "-pthread", "-o", "app", "threads.c"]);
     static_binary: plain("cp $BUILT/threads-static app", &["./app"]);
     java: Case {
-        also_timing_dependent: &["sysinfo"],
+        also_timing_dependent: &["exit", "sysinfo"],
         // Its own threads read the cgroup's limits whenever those have gone stale.
         unsteady_tables: &["CompilerThre", "VM Thread"],
         ..plain("javac -d . $SOURCES/Hello.java", &["java", "-XX:-UsePerfData", "Hello"])

@@ -22,16 +22,22 @@ struct Begun {
     line: u64,
 }
 
-pub(super) struct Assembler<'a> {
-    pub(super) replay: Replay<'a>,
-    /// Whose the lines without an id are, in a file of `-ff`.
-    file_owner: Option<Task>,
-    file_name: String,
+/// The file being read.
+#[derive(Default)]
+pub(super) struct LogFile {
+    name: String,
+    /// Whose its lines are, for a file of `-ff`.
+    owner: Option<Task>,
     line: u64,
-    pub(super) calls: u64,
-    /// Only strace writes to this file, so every line must make sense.
+    /// Only strace writes to it, so every line must make sense.
     is_pure: bool,
     is_in_summary: bool,
+}
+
+pub(super) struct Assembler<'a> {
+    pub(super) replay: Replay<'a>,
+    pub(super) file: LogFile,
+    pub(super) calls: u64,
     unfinished: HashMap<Task, Begun>,
     /// The call whose line the program's output broke into.
     open: Option<(Task, Begun)>,
@@ -44,31 +50,30 @@ pub(super) struct Assembler<'a> {
 
 impl<'a> Assembler<'a> {
     pub(super) fn new(replay: Replay<'a>) -> Self {
-        let (unfinished, waiting, compat, file_name) = <_>::default();
+        let (file, unfinished, waiting, compat) = <_>::default();
         Self {
             replay,
+            file,
             unfinished,
             waiting,
             compat,
-            file_name,
-            file_owner: None,
-            line: 0,
             calls: 0,
-            is_pure: false,
-            is_in_summary: false,
             open: None,
             latest: FIRST,
             unread: None,
         }
     }
 
-    pub(super) fn begin_file(&mut self, name: String, owner: Option<Task>) {
-        (self.file_name, self.file_owner, self.is_pure) = (name, owner, owner.is_some());
-        (self.line, self.is_in_summary) = (0, false);
+    /// Returns the file that was being read.
+    pub(super) fn begin_file(&mut self, name: String, owner: Option<Task>) -> LogFile {
+        std::mem::replace(
+            &mut self.file,
+            LogFile { name, owner, is_pure: owner.is_some(), ..LogFile::default() },
+        )
     }
 
     fn could_not_read(&mut self, line: u64) {
-        self.unread.get_or_insert_with(|| (0, format!("{}:{line}", self.file_name))).0 += 1;
+        self.unread.get_or_insert_with(|| (0, format!("{}:{line}", self.file.name))).0 += 1;
     }
 
     fn syscall(&self, task: Task, name: &[u8]) -> Option<Syscall> {
@@ -83,14 +88,14 @@ impl<'a> Assembler<'a> {
     }
 
     pub(super) fn take_line(&mut self, text: &[u8]) {
-        self.line += 1;
+        self.file.line += 1;
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii_end();
-        self.is_in_summary |= self.is_pure && text.starts_with(b"% time");
-        if self.is_in_summary {
+        self.file.is_in_summary |= self.file.is_pure && text.starts_with(b"% time");
+        if self.file.is_in_summary {
             return;
         }
         let (mut owner, mut rest) = line::owner(text);
-        if !self.is_pure
+        if !self.file.is_pure
             && !matches!(owner, Owner::Bracketed(_))
             && let Some(start) = line::buried_start(text)
                 .filter(|_| !matches!(line::body(rest), Body::Call(..)) && self.open.is_none())
@@ -105,20 +110,20 @@ impl<'a> Assembler<'a> {
         }
         match owner {
             // On stderr, a line of the program's can start with a number too.
-            Owner::Bare(_) if !self.is_pure && self.calls > 0 => {}
+            Owner::Bare(_) if !self.file.is_pure && self.calls > 0 => {}
             Owner::Bare(task) | Owner::Bracketed(task) => {
-                self.is_pure |=
+                self.file.is_pure |=
                     matches!((owner, line::body(rest)), (Owner::Bare(_), Body::Call(..)));
                 self.take_body(
                     task,
                     rest,
-                    self.line,
-                    self.is_pure || owner == Owner::Bracketed(task),
+                    self.file.line,
+                    self.file.is_pure || owner == Owner::Bracketed(task),
                 );
             }
             Owner::Unstated => {
-                let task = self.file_owner.or(self.replay.only_task()).unwrap_or(self.latest);
-                self.take_body(task, rest, self.line, self.is_pure);
+                let task = self.file.owner.or(self.replay.only_task()).unwrap_or(self.latest);
+                self.take_body(task, rest, self.file.line, self.file.is_pure);
             }
         }
     }
@@ -224,7 +229,7 @@ impl<'a> Assembler<'a> {
                 self.replay.blocks(task, arguments);
                 self.unfinished.insert(task, begun(arguments));
             }
-            Tail::Open if self.is_pure => {
+            Tail::Open if self.file.is_pure => {
                 self.could_not_read(line);
                 self.finish_call(task, call, text, b"?", line);
             }
@@ -251,7 +256,7 @@ impl<'a> Assembler<'a> {
         {
             self.replay.renumber(FIRST, id);
         }
-        if self.file_owner.is_none()
+        if self.file.owner.is_none()
             && let Some(child) = self.replay.newborn.pop()
         {
             for (line, text) in self.waiting.remove(&child).unwrap_or_default() {

@@ -160,7 +160,18 @@ pub fn read_split<R: BufRead>(
     while let Some(task) = queue.pop() {
         let Some(name) = names.remove(&task) else { continue };
         assembler.begin_file(name, Some(task));
-        each_line(open(task)?, |line| assembler.take_line(line))?;
+        each_line(open(task)?, |line| {
+            // The exec that this file is about to finish began in another thread's.
+            if let Body::Superseded(former) = line::body(line)
+                && let Some(name) = names.remove(&former)
+            {
+                let outer = assembler.begin_file(name, Some(former));
+                // What cannot be read shows as a gap.
+                let _ = open(former).map(|file| each_line(file, |line| assembler.take_line(line)));
+                assembler.file = outer;
+            }
+            assembler.take_line(line);
+        })?;
         queue.extend(assembler.replay.newborn.drain(..).rev());
     }
     if !names.is_empty() {
