@@ -20,6 +20,10 @@ pub(crate) enum Command {
     Learn(Learn),
     /// Print a policy, for a person or a program
     Show(Show),
+    /// Run a program under its policy
+    Run(Run),
+    /// Print a policy in another sandbox's format, or as code
+    Export(Export),
     /// Write the union of several policies
     Merge(Merge),
     /// Say what works on this kernel as this user, and how to get the rest
@@ -76,6 +80,23 @@ pub(crate) struct Recording {
     /// The kernel's event buffer, from 4K to 1G
     #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = buffer_size)]
     pub(crate) buffer_size: u32,
+    /// Says nothing of which back end was picked.
+    #[arg(skip)]
+    pub(crate) is_quiet: bool,
+}
+
+impl Recording {
+    /// The defaults, for a command that records on the side.
+    pub(crate) fn quiet() -> Self {
+        Self {
+            backend: Backend::Auto,
+            as_root: false,
+            allow_io_uring: false,
+            lsm: Lsm::Auto,
+            buffer_size: 8 << 20,
+            is_quiet: true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -117,6 +138,74 @@ pub(crate) enum Mechanism {
     Pledge,
     Capsicum,
     Threadbox,
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    #[command(flatten)]
+    pub(crate) policy: PolicyOption,
+    /// Enforce only this; the default is seccomp and Landlock together
+    #[arg(long = "as", value_enum, value_name = "MECHANISM", ignore_case = true)]
+    pub(crate) mechanism: Option<Enforcer>,
+    /// Refuse nothing, and list what would have been refused
+    #[arg(long)]
+    pub(crate) complain: bool,
+    /// Under sudo, run the program as root and not as you
+    #[arg(long)]
+    pub(crate) as_root: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Enforcer {
+    /// The syscalls and their arguments
+    Seccomp,
+    /// The pledge through seccomp, and the paths through Landlock
+    Pledge,
+}
+
+#[derive(Args)]
+pub(crate) struct Export {
+    #[arg(value_enum, ignore_case = true)]
+    pub(crate) format: ExportFormat,
+    #[command(flatten)]
+    pub(crate) policy: PolicyOption,
+    /// The program to export, by path or file name; the default is the launched one
+    #[arg(long)]
+    pub(crate) program: Option<String>,
+    /// The language of code; the default is C
+    #[arg(long, value_enum, ignore_case = true)]
+    pub(crate) lang: Option<Lang>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum ExportFormat {
+    /// A seccomp profile for Docker, Podman and runc
+    Oci,
+    /// A SeccompProfile for the Security Profiles Operator
+    Kubernetes,
+    /// A drop-in for a service
+    Systemd,
+    /// A compiled filter for `bwrap --seccomp`
+    Bpf,
+    /// A filter for each thread, for seccompiler
+    Firecracker,
+    /// Paths and ports, as Landlock Config
+    Landlock,
+    /// Code, in C on libseccomp or in Rust
+    Seccomp,
+    /// Code for OpenBSD, in C or Rust
+    Pledge,
+    /// Code for FreeBSD, in C
+    Capsicum,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Lang {
+    C,
+    Rust,
 }
 
 #[derive(Args)]

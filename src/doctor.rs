@@ -145,21 +145,20 @@ fn attaching() -> Finding {
 }
 
 fn landlock() -> Finding {
-    const LOST: &str = "enforcing a policy's paths and ports";
-    // SAFETY: with this flag, the call reads nothing and returns the version.
-    match unsafe { nix::libc::syscall(nix::libc::SYS_landlock_create_ruleset, 0, 0, 1) } {
-        abi @ 4.. => works(format!("ABI {abi}")),
-        abi @ 1.. => missing(
+    const LOST: &str = "`tb run`, except `--as seccomp`";
+    match tb_enforce::landlock_abi() {
+        Ok(abi @ 4..) => works(format!("ABI {abi}")),
+        Ok(abi) => missing(
             format!("ABI {abi}"),
-            "enforcing a policy's TCP ports",
+            "`tb run` for programs that use TCP, except `--as seccomp`",
             "use Linux 6.7 or later",
         ),
-        _ if nix::Error::last() == nix::Error::EOPNOTSUPP => missing(
+        Err(nix::Error::EOPNOTSUPP) => missing(
             "it is turned off",
             LOST,
             "add `landlock` to `lsm=` on the kernel's command line",
         ),
-        _ => missing(
+        Err(_) => missing(
             "the kernel or the container has none",
             LOST,
             "use Linux 6.7 or later, built with CONFIG_SECURITY_LANDLOCK=y",

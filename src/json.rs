@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use tb_learn::{implied::implied_by, unveil::unveils};
+use tb_learn::{remedy, seccomp::Plan, unveil::unveils};
 use tb_policy::{
-    ARCHITECTURE, Access, Endpoint, PathPattern, Pledge, Policy, Promise, Right, Syscall,
+    ARCHITECTURE, Access, Endpoint, PathPattern, Pledge, Policy, Promise, Right, RightKind, Rule,
+    Syscall,
 };
 
 #[derive(Serialize)]
@@ -22,19 +23,37 @@ struct Program<'a> {
     path: &'a PathPattern,
     start_up_seen: bool,
     syscalls: BTreeSet<Syscall>,
-    implied_syscalls: Vec<Syscall>,
+    implied_syscalls: BTreeSet<Syscall>,
+    seccomp: Vec<Allowed>,
     pledge: &'a BTreeSet<Pledge>,
+    pledge_after_start_up: BTreeSet<Pledge>,
+    start_up_ends: &'a BTreeSet<String>,
     beyond_pledge: &'a BTreeSet<String>,
-    unveil: Vec<Unveil<'a>>,
+    unveil: Vec<Unveil>,
     paths: Vec<Path>,
     network: &'a BTreeSet<Endpoint>,
     descriptors: Vec<Descriptor<'a>>,
+    cap_enter: &'a BTreeSet<String>,
+    after_cap_enter: Vec<LaterUse<'a>>,
     threads: Vec<Thread<'a>>,
 }
 
 #[derive(Serialize)]
-struct Unveil<'a> {
-    path: &'a PathPattern,
+struct Allowed {
+    rule: Rule,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    implied_because: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct LaterUse<'a> {
+    what: &'a str,
+    remedy: &'static str,
+}
+
+#[derive(Serialize)]
+struct Unveil {
+    path: PathPattern,
     permissions: String,
 }
 
@@ -50,19 +69,22 @@ struct Path {
 #[derive(Serialize)]
 struct Descriptor<'a> {
     name: &'a str,
-    rights: &'a BTreeSet<Right>,
+    rights: Vec<Right>,
+    fcntls: Vec<Right>,
+    ioctls: Vec<Right>,
 }
 
 #[derive(Serialize)]
 struct Thread<'a> {
     name: &'a str,
     threadbox: &'a BTreeSet<Promise>,
-    syscalls: &'a BTreeSet<Syscall>,
+    syscalls: BTreeSet<Syscall>,
+    seccomp: &'a BTreeSet<Rule>,
 }
 
 impl<'a> Program<'a> {
     fn of((path, program): (&'a PathPattern, &'a tb_policy::Program)) -> Self {
-        let syscalls = program.syscalls();
+        let (syscalls, plan) = (program.syscalls(), Plan::new(program.rules()));
         let paths = program.all_paths().into_iter().map(|(path, access)| Path {
             runtime: !program.paths.contains_key(&path),
             path,
@@ -71,16 +93,37 @@ impl<'a> Program<'a> {
         let threads = program.threads.iter().map(|(name, thread)| Thread {
             name,
             threadbox: &thread.threadbox,
-            syscalls: &thread.syscalls,
+            syscalls: thread.syscalls.iter().map(|rule| rule.call).collect(),
+            seccomp: &thread.syscalls,
         });
         Self {
             path,
             start_up_seen: !program.start_up_unseen,
-            implied_syscalls: implied_by(&syscalls).into_iter().map(|(call, _)| call).collect(),
+            implied_syscalls: plan
+                .implied
+                .iter()
+                .map(|(rule, _)| rule.call)
+                .filter(|call| !syscalls.contains(call))
+                .collect(),
+            seccomp: plan
+                .allowed()
+                .map(|(rule, implied_because)| Allowed { rule, implied_because })
+                .collect(),
+            pledge_after_start_up: program.narrowed_pledge(),
+            start_up_ends: &program.start_up_ends,
+            cap_enter: &program.capsicum.enter,
+            after_cap_enter: program
+                .capsicum
+                .later
+                .iter()
+                .map(|what| LaterUse { what, remedy: remedy(what) })
+                .collect(),
             syscalls,
             pledge: &program.pledge,
             beyond_pledge: &program.beyond_pledge,
             unveil: unveils(program)
+                .entries
+                .into_iter()
                 .map(|(path, permissions)| Unveil { path, permissions })
                 .collect(),
             paths: paths.collect(),
@@ -88,7 +131,12 @@ impl<'a> Program<'a> {
             descriptors: program
                 .descriptors
                 .iter()
-                .map(|(name, rights)| Descriptor { name, rights })
+                .map(|(name, held)| {
+                    let [rights, fcntls, ioctls] =
+                        [RightKind::Right, RightKind::Fcntl, RightKind::Ioctl]
+                            .map(|kind| kind.among(held).collect());
+                    Descriptor { name, rights, fcntls, ioctls }
+                })
                 .collect(),
             threads: threads.collect(),
         }

@@ -5,7 +5,7 @@ use std::{io, os::unix::fs::MetadataExt, path::Path};
 use anyhow::{Context, Result, ensure};
 use tb_learn::Learned;
 use tb_policy::{Policy, Syscall};
-use tb_supervisor::{Ending, Invoker, Status};
+use tb_supervisor::{Ending, Invoker, Launch, Status};
 
 use crate::{
     FAILED_AROUND_PROGRAM,
@@ -83,7 +83,13 @@ fn record(
         (_, Some(first)) => {
             first.replay(Invoker::variables(invoker), &mut collector).map(|()| Ending::default())?
         }
-        _ => sources::launch(command.clone(), invoker.cloned(), recording, &mut collector)?,
+        _ => {
+            let launch = Launch {
+                command: command.clone(),
+                invoker: invoker.filter(|_| !recording.as_root).cloned(),
+            };
+            sources::launch(&launch, recording, &mut collector)?
+        }
     };
     let (mut learned, trace_saved) = collector.finish();
     for other in recordings.iter().skip(1) {

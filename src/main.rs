@@ -3,10 +3,12 @@
 mod cli;
 mod collector;
 mod doctor;
+mod export;
 mod json;
 mod learn;
 mod merge;
 mod notes;
+mod run;
 mod show;
 mod sources;
 mod store;
@@ -25,7 +27,7 @@ const FAILED_AROUND_PROGRAM: u8 = 125;
 const FAILED: u8 = 2;
 
 fn failure_code(command: Option<&str>) -> u8 {
-    if command == Some("learn") { FAILED_AROUND_PROGRAM } else { FAILED }
+    if matches!(command, Some("learn" | "run")) { FAILED_AROUND_PROGRAM } else { FAILED }
 }
 
 fn run(command: Command) -> anyhow::Result<u8> {
@@ -33,6 +35,8 @@ fn run(command: Command) -> anyhow::Result<u8> {
         Command::Learn(arguments) => learn::run(arguments),
         Command::Show(arguments) => show::run(&arguments).map(|()| 0),
         Command::Doctor => doctor::run().map(|can_record| if can_record { 0 } else { FAILED }),
+        Command::Run(arguments) => run::run(arguments),
+        Command::Export(arguments) => export::run(&arguments).map(|()| 0),
         Command::Merge(arguments) => merge::run(&arguments).map(|()| 0),
     }
 }
@@ -49,7 +53,10 @@ fn main() -> ExitCode {
                 return 0;
             }
             terminal::error(format_args!("{error:#}"));
-            error.downcast_ref().map_or(failed, LaunchError::code)
+            match error.downcast_ref() {
+                Some(tb_enforce::Error::Launch(error)) => error.code(),
+                _ => error.downcast_ref().map_or(failed, LaunchError::code),
+            }
         }),
         Err(usage) => {
             let _ = usage.print();

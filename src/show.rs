@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use tb_learn::{implied::implied_by, unveil::unveils};
+use tb_learn::{remedy, seccomp::Plan, unveil::unveils};
 use tb_policy::{PathPattern, Paths, Policy, Program, Syscall, Thread, text::Printable};
 
 use crate::{
@@ -32,6 +32,15 @@ pub(crate) fn promises(thread: &Thread) -> String {
 
 pub(crate) fn pledge_line(out: &mut dyn Write, program: &Program) -> io::Result<()> {
     writeln!(out, "  pledge \"{}\"", joined(&program.pledge))?;
+    if let Some(narrowed) = &program.pledge_after_start_up {
+        let ends: Vec<&str> = program.start_up_ends.iter().map(String::as_str).collect();
+        writeln!(
+            out,
+            "  pledge \"{}\"  {DIM}from the first {}{DIM:#}",
+            joined(narrowed),
+            Printable(ends.join(", or "))
+        )?;
+    }
     if program.beyond_pledge.is_empty() {
         return Ok(());
     }
@@ -54,10 +63,19 @@ fn threadbox(out: &mut dyn Write, program: &Program) -> io::Result<()> {
 fn pledge(out: &mut dyn Write, program: &Program) -> io::Result<()> {
     section(out, "pledge and unveil")?;
     pledge_line(out, program)?;
+    let list = unveils(program);
+    let rows = list
+        .entries
+        .iter()
+        .map(|(path, letters)| ["unveil".to_owned(), letters.clone(), path.to_string()]);
     table(
         out,
         None,
-        unveils(program).map(|(path, letters)| ["unveil".to_owned(), letters, path.to_string()]),
+        rows.chain(
+            list.left_out
+                .iter()
+                .map(|path| ["left out".to_owned(), String::new(), path.to_string()]),
+        ),
     )
 }
 
@@ -66,14 +84,26 @@ fn capsicum(out: &mut dyn Write, program: &Program) -> io::Result<()> {
     let rows = program.descriptors.iter().map(|(name, rights)| {
         [name.clone(), if rights.is_empty() { "(none)".to_owned() } else { joined(rights) }]
     });
-    table(out, None, rows)
+    table(out, None, rows)?;
+    for point in &program.capsicum.enter {
+        writeln!(out, "  cap_enter {}", Printable(point))?;
+    }
+    table(
+        out,
+        None,
+        program
+            .capsicum
+            .later
+            .iter()
+            .map(|later| [format!("later: {later}"), remedy(later).to_owned()]),
+    )
 }
 
 fn seccomp(out: &mut dyn Write, program: &Program, in_full: bool) -> io::Result<()> {
     section(out, "seccomp")?;
-    let observed = program.syscalls();
+    let observed = program.rules();
     wrapped(out, 2, &observed)?;
-    if observed.contains(&Syscall::named("io_uring_setup")) {
+    if observed.contains(&Syscall::named("io_uring_setup").into()) {
         writeln!(
             out,
             "  {WARNING}io_uring is allowed, and its work goes round this filter.{WARNING:#}"
@@ -86,7 +116,8 @@ fn seccomp(out: &mut dyn Write, program: &Program, in_full: bool) -> io::Result<
     table(
         out,
         None,
-        implied_by(&observed)
+        Plan::new(observed)
+            .implied
             .into_iter()
             .map(|(call, reason)| [call.to_string(), reason.to_owned()]),
     )?;

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsString,
     fs::{self, File},
     io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
@@ -11,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use tb_policy::Variables;
-use tb_supervisor::{Ending, Invoker, Launch, Signals, Task};
+use tb_supervisor::{Ending, Launch, Signals, Task};
 use tb_trace::{Sink, ebpf, rootless, saved, strace};
 
 use crate::{
@@ -33,7 +32,11 @@ fn choose(options: &Recording, attaches: bool) -> Result<Option<ebpf::Recorder>>
     };
     let mut recorder = match loaded {
         Err(_) if options.backend == Backend::Auto && options.lsm != Lsm::Always => {
-            say("eBPF is not available, so recording rootless, which is slower (see `tb doctor`)");
+            if !options.is_quiet {
+                say(
+                    "eBPF is not available, so recording rootless, which is slower (see `tb doctor`)",
+                );
+            }
             return Ok(None);
         }
         loaded => loaded?,
@@ -49,18 +52,12 @@ fn choose(options: &Recording, attaches: bool) -> Result<Option<ebpf::Recorder>>
     Ok(Some(recorder))
 }
 
-pub(crate) fn launch(
-    command: Vec<OsString>,
-    invoker: Option<Invoker>,
-    options: &Recording,
-    sink: &mut dyn Sink,
-) -> Result<Ending> {
-    let launch = Launch { command, invoker: invoker.filter(|_| !options.as_root) };
+pub(crate) fn launch(launch: &Launch, options: &Recording, sink: &mut dyn Sink) -> Result<Ending> {
     Ok(match choose(options, false)? {
         Some(recorder) => {
-            recorder.record(&launch, &Signals::hold()?, options.allow_io_uring, sink)?
+            recorder.record(launch, &Signals::hold()?, options.allow_io_uring, sink)?
         }
-        None => rootless::record(&launch, &Signals::hold()?, options.allow_io_uring, sink)?,
+        None => rootless::record(launch, &Signals::hold()?, options.allow_io_uring, sink)?,
     })
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, eaccess};
-use tb_policy::{Policy, file};
+use tb_policy::{Policy, file, text::Printable};
 use tb_supervisor::Invoker;
 
 use crate::terminal::shown;
@@ -45,6 +45,24 @@ pub(crate) fn read(path: &Path) -> Result<(Policy, String)> {
         );
     };
     Ok((parse(path, &text)?, text))
+}
+
+/// A policy that is fit to be enforced, and if `from_outside`, from before its programs start.
+pub(crate) fn read_usable(path: &Path, from_outside: bool) -> Result<(Policy, String)> {
+    let (policy, text) = read(path)?;
+    if let Some(reason) = policy.incomplete.first() {
+        bail!("{} is incomplete: {}", shown(path), Printable(reason));
+    }
+    if let Some((program, _)) =
+        policy.programs.iter().find(|(_, program)| from_outside && program.start_up_unseen)
+    {
+        bail!(
+            "{} lacks the start-up of {}; merge a whole run in with `tb learn -- COMMAND`",
+            shown(path),
+            Printable(program)
+        );
+    }
+    Ok((policy, text))
 }
 
 /// A policy file that is to be written.

@@ -1,6 +1,7 @@
 //! What `tb learn` says after a run.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write},
     path::{Path, PathBuf},
 };
@@ -54,7 +55,11 @@ fn program_table(
     let rows = program.threads.iter().map(|(name, thread)| {
         let count = learned.thread_counts[&(path.clone(), name.clone())];
         let name = if count > 1 { format!("{name} ({count})") } else { name.clone() };
-        [name, thread.syscalls.len().to_string(), show::promises(thread)]
+        [
+            name,
+            thread.syscalls.iter().map(|rule| rule.call).collect::<BTreeSet<_>>().len().to_string(),
+            show::promises(thread),
+        ]
     });
     table(out, Some(["THREAD", "SYSCALLS", "THREADBOX"]), rows.take(2 * LINES))?;
     more(out, program.threads.len().saturating_sub(LINES))?;
@@ -151,6 +156,12 @@ pub(crate) fn print(
     } else {
         format!(" -p {}", shell_word(written))
     };
-    writeln!(out, "Next: {BOLD}tb show{option}{BOLD:#}")?;
+    let can_run = !matches!(saved, Saved::Beside(_)) && ending.status.is_some();
+    let run = if can_run {
+        format!(", or {BOLD}tb run{option} -- COMMAND{BOLD:#}")
+    } else {
+        String::new()
+    };
+    writeln!(out, "Next: {BOLD}tb show{option}{BOLD:#}{run}")?;
     anstream::stderr().write_all(&text)
 }

@@ -15,12 +15,12 @@ use tb_policy::{
 };
 
 use crate::{
-    paths::Speller,
     rules::{
         OPENS, Rule, SENDS, TMPFILE, Table,
         When::{self, *},
         values,
     },
+    spelling::{Folds, Speller, is_kernel_file},
 };
 
 /// The rights for a call's first operand and for its second.
@@ -68,10 +68,28 @@ const RULES: &[Rule<Rights>] = {
         ("fremovexattr removexattrat", &[], first(&[ExtattrDelete])),
         ("flock", &[], first(&[Flock])),
         ("fcntl", &[Is(Request, values![F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW])], first(&[Flock])),
-        ("fcntl", &[Is(Request, values![F_GETFL, F_SETFL, F_GETOWN, F_SETOWN])], first(&[Fcntl])),
+        ("fcntl", &[Is(Request, values![F_GETFL])], first(&[Fcntl, FcntlGetfl])),
+        ("fcntl", &[Is(Request, values![F_SETFL])], first(&[Fcntl, FcntlSetfl])),
+        ("fcntl", &[Is(Request, values![F_GETOWN])], first(&[Fcntl, FcntlGetown])),
+        ("fcntl", &[Is(Request, values![F_SETOWN])], first(&[Fcntl, FcntlSetown])),
         // FreeBSD has no such request: copy_file_range clones.
         ("ioctl", &[Is(Request, values![FICLONE, FICLONERANGE])], first(&[Write])),
-        ("ioctl", &[], first(&[Ioctl])),
+        ("ioctl", &[Is(Request, values![TCGETS, TCGETS2])], first(&[Ioctl, Tiocgeta])),
+        ("ioctl", &[Is(Request, values![TCSETS, TCSETS2])], first(&[Ioctl, Tiocseta])),
+        ("ioctl", &[Is(Request, values![TCSETSW, TCSETSW2])], first(&[Ioctl, Tiocsetaw])),
+        ("ioctl", &[Is(Request, values![TCSETSF, TCSETSF2])], first(&[Ioctl, Tiocsetaf])),
+        ("ioctl", &[Is(Request, values![TCFLSH])], first(&[Ioctl, Tiocflush])),
+        ("ioctl", &[Is(Request, values![TIOCGWINSZ])], first(&[Ioctl, Tiocgwinsz])),
+        ("ioctl", &[Is(Request, values![TIOCSWINSZ])], first(&[Ioctl, Tiocswinsz])),
+        ("ioctl", &[Is(Request, values![TIOCGPGRP])], first(&[Ioctl, Tiocgpgrp])),
+        ("ioctl", &[Is(Request, values![TIOCSPGRP])], first(&[Ioctl, Tiocspgrp])),
+        ("ioctl", &[Is(Request, values![TIOCSCTTY])], first(&[Ioctl, Tiocsctty])),
+        ("ioctl", &[Is(Request, values![FIONREAD])], first(&[Ioctl, Fionread])),
+        ("ioctl", &[Is(Request, values![FIONBIO])], first(&[Ioctl, Fionbio])),
+        ("ioctl", &[Is(Request, values![FIOASYNC])], first(&[Ioctl, Fioasync])),
+        ("ioctl", &[Is(Request, values![FIOCLEX])], first(&[Ioctl, Fioclex])),
+        ("ioctl", &[Is(Request, values![FIONCLEX])], first(&[Ioctl, Fionclex])),
+        ("ioctl", &[], first(&[Ioctl, AnyIoctl])),
         ("execveat", &[], first(&[Fexecve, Read])),
         ("pidfd_send_signal", &[], first(&[Pdkill])),
 
@@ -141,14 +159,22 @@ fn socket_name(Socket { family, kind, role, .. }: Socket) -> String {
 
 /// What a descriptor is listed as.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Holder<'a> {
+pub(crate) enum Holder<'a> {
     Stream(Stream),
     File(&'a Path),
     Kind(String),
 }
 
 impl<'a> Holder<'a> {
-    fn of(descriptor: &'a Descriptor) -> Self {
+    pub(crate) fn name(&self, speller: &Speller) -> String {
+        match self {
+            Self::Stream(stream) => stream.name().to_owned(),
+            Self::File(path) => speller.name(path).to_string(),
+            Self::Kind(kind) => kind.clone(),
+        }
+    }
+
+    pub(crate) fn of(descriptor: &'a Descriptor) -> Self {
         match (descriptor.stream, &descriptor.object) {
             (Some(stream), _) => Self::Stream(stream),
             (_, Object::File(path)) => Self::File(path),
@@ -259,12 +285,22 @@ impl<'a> Descriptors<'a> {
         self.settle_roles();
         self.pass_rights_up();
         let mut named = BTreeMap::<_, BTreeSet<_>>::new();
-        for (holder, rights) in self.rights {
-            let name = match holder {
-                Holder::Stream(stream) => stream.name().to_owned(),
-                Holder::File(path) => speller.spell(path).to_string(),
-                Holder::Kind(kind) => kind,
+        let files = self
+            .rights
+            .keys()
+            .filter_map(|holder| if let Holder::File(path) = holder { Some(*path) } else { None });
+        let folds = Folds::of(files, speller);
+        for (holder, rights) in &self.rights {
+            let numbered = |path| speller.anchor(path).filter(|_| is_kernel_file(path));
+            let directory = if let Holder::File(path) = holder {
+                folds.around(path).or_else(|| numbered(path))
+            } else {
+                None
             };
+            let name = directory.map_or_else(
+                || holder.name(speller),
+                |directory| speller.tree(directory).to_string(),
+            );
             named.entry(name).or_default().extend(rights);
         }
         named

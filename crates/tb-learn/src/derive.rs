@@ -6,7 +6,7 @@ use std::{
 };
 
 use tb_policy::{
-    Access, PathPattern, Paths, Policy, Program, Promise, Thread,
+    PathPattern, Pledge, Policy, Program, Promise, Rule, Thread,
     event::{Operation, Outcome},
 };
 
@@ -15,9 +15,11 @@ use crate::{
     capsicum::Descriptors,
     network,
     observations::{ProgramRecord, Seen},
-    paths::{Speller, accesses},
+    paths::{Move, Needs, allow_moves},
     pledge::{self, Need},
-    runtime::{Runtime, is_on_unix_socket},
+    runtime::{Runtime, is_left_out, is_on_unix_socket},
+    spelling::Speller,
+    start_up::{self, Step},
     threadbox,
 };
 
@@ -46,13 +48,13 @@ impl Learned {
     }
 }
 
-fn operations(seen: &Seen) -> impl Iterator<Item = &Operation> + Clone {
-    seen.keys().map(|operation| &**operation)
-}
-
 fn is_refused_io_uring(operation: &Operation) -> bool {
     operation.name() == "io_uring_setup"
         && operation.outcome == Outcome::Failed(libc::ENOSYS as u16)
+}
+
+fn operations(seen: &Seen) -> impl Iterator<Item = &Operation> {
+    seen.keys().map(|operation| &**operation)
 }
 
 fn installs_filter(operation: &Operation) -> bool {
@@ -65,74 +67,93 @@ fn installs_filter(operation: &Operation) -> bool {
         }
 }
 
+fn pledge_need((operation, _, behaviour): &Step) -> Need {
+    match behaviour {
+        Some(behaviour) => Need::All(behaviour.pledge),
+        // What a call that has yet to connect needs depends on an address that comes later.
+        None if operation.name() == "connect" && operation.address().is_none() => Need::All(&[]),
+        None => pledge::need(operation),
+    }
+}
+
 /// Builds one program's policy.
 struct Builder<'a> {
     speller: &'a Speller<'a>,
     runtime: Runtime<'a>,
     chosen_ports: bool,
     program: Program,
-    needs: BTreeSet<Need>,
-    descriptors: Descriptors<'a>,
-}
-
-/// A failed call grants no path.
-fn grant_paths(paths: &mut Paths, speller: &Speller, operation: &Operation) {
-    for (path, access) in accesses(operation).filter(|_| operation.succeeded()) {
-        let held = paths.entry(speller.spell(path)).or_default();
-        held.extend(access);
-        if held.contains(&Access::Read) {
-            held.remove(&Access::Stat);
-        }
-    }
+    steps: Vec<Step<'a>>,
+    runtime_paths: Needs<'a>,
 }
 
 impl<'a> Builder<'a> {
-    fn add_loader(&mut self, seen: &Seen) {
+    fn add_loader(&mut self, seen: &'a Seen) {
         for operation in operations(seen).filter(|operation| !is_refused_io_uring(operation)) {
-            self.program.runtime.syscalls.insert(operation.call);
+            self.program.runtime.syscalls.insert(Rule::of(operation));
             self.program.network.extend(network::endpoint(operation, self.chosen_ports));
-            grant_paths(&mut self.program.runtime.paths, self.speller, operation);
+            self.runtime_paths.add(operation);
         }
     }
 
-    fn thread(&mut self, seen: &'a Seen) -> Thread {
+    fn add_thread(&mut self, name: String, seen: &'a Seen) {
         let mut thread = Thread::default();
         let socket_behaviour = self.runtime.socket_behaviour(operations(seen));
-        for operation in operations(seen).filter(|operation| !is_refused_io_uring(operation)) {
-            thread.syscalls.extend((!operation.through_ring).then_some(operation.call));
-            self.program.network.extend(network::endpoint(operation, self.chosen_ports));
-
-            let behaviour = match is_on_unix_socket(operation) {
-                true => socket_behaviour,
-                false => self.runtime.behaviour(operation),
+        for (operation, &tally) in
+            seen.iter().filter(|(operation, _)| !is_refused_io_uring(operation))
+        {
+            thread.syscalls.extend((!operation.through_ring).then(|| Rule::of(operation)));
+            let behaviour = if is_on_unix_socket(operation) {
+                socket_behaviour
+            } else {
+                self.runtime.behaviour(operation)
             };
             if behaviour.is_none_or(|known| !known.is_exempt) {
                 thread.threadbox.extend(Promise::each(threadbox::needs(operation)));
             }
-            if let Some(behaviour) = behaviour {
-                self.needs.insert(Need::All(behaviour.pledge));
-                grant_paths(&mut self.program.runtime.paths, self.speller, operation);
-                continue;
-            }
-
-            // What a call that has yet to connect needs depends on an address that comes later.
-            if !(operation.address().is_none() && operation.name() == "connect") {
-                let need = pledge::need(operation);
-                if need == Need::Never {
-                    self.program.beyond_pledge.insert(operation.call.to_string());
-                }
-                self.needs.insert(need);
-            }
-            grant_paths(&mut self.program.paths, self.speller, operation);
-            self.descriptors.add(operation);
+            self.steps.push((operation, tally, behaviour));
         }
-        thread
+        self.program.threads.insert(name, thread);
     }
 
-    fn finish(mut self) -> Program {
-        self.program.pledge = pledge::satisfy(&self.needs);
-        self.program.descriptors = self.descriptors.finish(self.speller);
-        self.program
+    fn add_pledges(&mut self, start_up_end: Option<u64>) {
+        let (mut always, mut later) = (BTreeSet::new(), BTreeSet::new());
+        for step @ (operation, tally, _) in &self.steps {
+            let need = pledge_need(step);
+            always.insert(need);
+            later.extend(start_up_end.is_none_or(|end| tally.last >= end).then_some(need));
+            self.program
+                .beyond_pledge
+                .extend((need == Need::Never).then(|| Rule::of(operation).to_string()));
+        }
+        self.program.pledge = pledge::satisfy(&always, Pledge::ALL);
+        let held: Vec<Pledge> = self.program.pledge.iter().copied().collect();
+        self.program.narrow_pledge_to(pledge::satisfy(&later, &held));
+    }
+
+    fn finish(mut self) -> (Program, Vec<Move>) {
+        let (mut paths, mut descriptors) = (Needs::default(), Descriptors::default());
+        for &(operation, _, behaviour) in &self.steps {
+            self.program.network.extend(network::endpoint(operation, self.chosen_ports));
+            match behaviour {
+                Some(_) if is_left_out(operation) => {}
+                Some(_) => self.runtime_paths.add(operation),
+                None => {
+                    paths.add(operation);
+                    descriptors.add(operation);
+                }
+            }
+        }
+        let end = start_up::end(&self.steps);
+        self.add_pledges(end.map(|(_, position)| position));
+        let Self { mut program, speller, .. } = self;
+        program
+            .start_up_ends
+            .extend(end.map(|(operation, _)| start_up::describe(operation, speller)));
+        program.capsicum = start_up::capsicum(&self.steps, end, speller, self.chosen_ports);
+        program.paths = paths.entries(speller);
+        program.runtime.paths = self.runtime_paths.entries(speller);
+        program.descriptors = descriptors.finish(speller);
+        (program, paths.moves(speller).collect())
     }
 }
 
@@ -144,22 +165,40 @@ impl Observations {
         self.rows(program).flat_map(|(_, row)| operations(&row.seen))
     }
 
-    fn any(&self, test: impl Fn(&Operation) -> bool) -> bool {
-        self.programs.iter().any(|program| self.own_operations(program).any(&test))
+    fn all_operations(&self) -> impl Iterator<Item = &Operation> {
+        self.programs
+            .iter()
+            .flat_map(|program| self.own_operations(program).chain(operations(&program.loader)))
+    }
+
+    /// Calls `visit` with each distinct operation, its program, and its thread unless it is the loader's.
+    pub fn visit(&mut self, mut visit: impl FnMut(&std::path::Path, Option<&str>, &Operation)) {
+        self.settle_all();
+        for program in &self.programs {
+            operations(&program.loader).for_each(|operation| visit(&program.path, None, operation));
+            for (name, row) in self.rows(program) {
+                operations(&row.seen)
+                    .for_each(|operation| visit(&program.path, Some(&name), operation));
+            }
+        }
     }
 
     pub fn learn(&mut self) -> Learned {
         self.settle_all();
-        let speller = Speller { variables: &self.variables };
-        let chosen_ports = self.any(network::binds_any_port);
+        let speller = Speller::new(
+            &self.variables,
+            self.all_operations().filter(|operation| !is_left_out(operation)),
+        );
+        let chosen_ports = self.all_operations().any(network::binds_any_port);
         let mut policy = Policy {
             incomplete: self.gaps.iter().map(ToString::to_string).collect(),
             ..Policy::default()
         };
-        let mut thread_counts = BTreeMap::new();
+        let (mut thread_counts, mut executables, mut moves) =
+            (BTreeMap::new(), BTreeMap::new(), Vec::new());
 
         for record in &self.programs {
-            let path = speller.spell(&record.path);
+            let path = speller.name(&record.path);
             let mut builder = Builder {
                 speller: &speller,
                 runtime: Runtime::of(self.own_operations(record)),
@@ -168,31 +207,31 @@ impl Observations {
                     start_up_unseen: !record.was_seen_starting,
                     ..Program::default()
                 },
-                needs: BTreeSet::new(),
-                descriptors: Descriptors::default(),
+                steps: Vec::new(),
+                runtime_paths: Needs::default(),
             };
             builder.add_loader(&record.loader);
             for (name, row) in self.rows(record) {
-                let thread = builder.thread(&row.seen);
                 *thread_counts.entry((path.clone(), name.clone())).or_default() += row.threads;
-                builder.program.threads.insert(name, thread);
+                builder.add_thread(name, &row.seen);
             }
+            let (program, its_moves) = builder.finish();
+            moves.extend(its_moves.into_iter().map(|each| (path.clone(), each)));
+            executables.insert(path.clone(), record.path.clone());
+            let launched = record.is_launched.then(|| path.clone()).into_iter().collect();
             policy.merge(Policy {
-                launched: record.is_launched.then(|| path.clone()).into_iter().collect(),
-                programs: [(path, builder.finish())].into(),
+                launched,
+                programs: [(path, program)].into(),
                 ..Policy::default()
             });
         }
+        allow_moves(&mut policy, &moves);
         Learned {
             policy,
             thread_counts,
-            executables: self
-                .programs
-                .iter()
-                .map(|record| (speller.spell(&record.path), record.path.clone()))
-                .collect(),
-            was_refused_io_uring: self.any(is_refused_io_uring),
-            filters_itself: self.any(installs_filter),
+            executables,
+            was_refused_io_uring: self.all_operations().any(is_refused_io_uring),
+            filters_itself: self.all_operations().any(installs_filter),
         }
     }
 }

@@ -1,16 +1,26 @@
-//! Derives a minimal policy from events. It needs no kernel and no root.
+//! Derives a minimal policy from events, and each mechanism's view of one. It needs no kernel and
+//! no root.
 
+mod access;
 mod capsicum;
 mod derive;
-pub mod implied;
+pub mod landlock;
+mod names;
 mod network;
 mod observations;
 mod paths;
-mod pledge;
+pub mod pledge;
 mod rules;
 mod runtime;
+pub mod seccomp;
+mod spelling;
+mod start_up;
 mod threadbox;
 pub mod unveil;
 
+pub use access::accesses;
 pub use derive::Learned;
-pub use observations::{Observations, UNNAMED};
+pub use network::endpoint;
+pub use observations::{Observations, UNNAMED, thread_row};
+pub use runtime::is_left_out;
+pub use start_up::remedy;

@@ -19,7 +19,7 @@ pub(crate) fn binds_any_port(operation: &Operation) -> bool {
 
 /// A refused connection counts too, as the program must be able to find that out. `chosen_ports`
 /// says that the tree let the kernel choose a port, which will be another next time.
-pub(crate) fn endpoint(operation: &Operation, chosen_ports: bool) -> Option<Endpoint> {
+pub fn endpoint(operation: &Operation, chosen_ports: bool) -> Option<Endpoint> {
     let direction = if operation.name() == "bind" { Direction::Bind } else { Direction::Connect };
     let host = |address, port| match i32::from(operation.socket(0)?.kind) {
         libc::SOCK_STREAM => Some(Host::Tcp(address, port)),

@@ -2,13 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use foldhash::HashMap;
 use tb_policy::{
     Gap, Variables,
-    event::{Event, Origin, Phase, SharedOperation, Tally, ThreadId},
+    event::{Address, Event, Origin, Phase, SharedOperation, Tally, ThreadId},
     text::escape,
 };
 
@@ -56,6 +56,13 @@ pub struct Observations {
     nameless: HashMap<ThreadId, Seen>,
 }
 
+/// A damaged log or trace can name a path that no kernel would.
+fn is_resolved(path: &Path) -> bool {
+    let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
+    let names = path.as_os_str().as_encoded_bytes().strip_prefix(b"/");
+    names.is_some_and(|names| names.is_empty() || names.split(|&byte| byte == b'/').all(is_name))
+}
+
 fn count(seen: &mut Seen, operation: SharedOperation, tally: Tally) {
     seen.entry(operation).and_modify(|known| known.add(tally)).or_insert(tally);
 }
@@ -73,6 +80,16 @@ fn fold_numbers(name: &[u8]) -> String {
     folded
 }
 
+/// The row of a thread that was given this name, or none. `is_first` means in its process.
+pub fn thread_row(name: Option<&[u8]>, is_first: bool, is_forked: bool) -> String {
+    match (name, is_first, is_forked) {
+        (Some(name @ [_, ..]), ..) => fold_numbers(name),
+        (_, true, false) => MAIN.to_owned(),
+        (_, true, true) => FORKED.to_owned(),
+        _ => UNNAMED.to_owned(),
+    }
+}
+
 impl Observations {
     /// Events about a thread that never started are ignored: their source has reported a gap.
     pub fn add(&mut self, event: Event) {
@@ -85,6 +102,14 @@ impl Observations {
             Event::Performed { thread, phase, operation, tally } => {
                 if operation.call.has_unread_arguments() {
                     self.gaps.insert(Gap::UnreadArguments(operation.call));
+                }
+                let socket = if let Some(Address::Unix(path)) = operation.address() {
+                    Some(&**path)
+                } else {
+                    None
+                };
+                if !operation.files().chain(socket).all(is_resolved) {
+                    return self.gaps.extend([Gap::Unreadable(operation.call)]);
                 }
                 let Some(record) = self.threads.get(thread.0 as usize) else { return };
                 let seen = match (phase, record.row) {
@@ -103,6 +128,7 @@ impl Observations {
         is_launched: bool,
         is_starting: bool,
     ) -> ThreadRecord {
+        let path = if is_resolved(&path) { path } else { "/unknown".into() };
         let program = *self.program_indexes.entry(path).or_insert_with_key(|path| {
             self.programs.push(ProgramRecord { path: path.clone(), ..ProgramRecord::default() });
             self.programs.len() as u32 - 1
@@ -133,12 +159,7 @@ impl Observations {
     fn settle(&mut self, thread: ThreadId, name: Option<&[u8]>) -> Option<()> {
         let record =
             self.threads.get_mut(thread.0 as usize).filter(|record| record.row.is_none())?;
-        let name = match (name, record.is_first, record.is_forked) {
-            (Some(name @ [_, ..]), ..) => fold_numbers(name),
-            (_, true, false) => MAIN.to_owned(),
-            (_, true, true) => FORKED.to_owned(),
-            _ => UNNAMED.to_owned(),
-        };
+        let name = thread_row(name, record.is_first, record.is_forked);
         let rows = &mut self.programs[record.program as usize].rows;
         let index = *rows.entry((name, record.is_forked)).or_insert_with(|| {
             self.rows.push(Row::default());

@@ -1,73 +1,117 @@
-//! Which access to which paths an operation needs, and how a policy spells them.
+//! Gathers the paths that operations need into a policy's entries.
 
-use std::path::Path;
+use std::{collections::BTreeMap, ffi::OsStr, path::Path};
 
-use libc::*;
+use foldhash::HashSet;
 use tb_policy::{
-    Access, PathPattern, Variables,
-    event::{Address, Operation},
-    signature::{Field, Usage},
+    Access, PathPattern, Paths, Policy,
+    event::Operation,
+    grant::{PathIndex, drop_covered},
+    signature::Usage,
 };
 
-use crate::rules::TMPFILE;
+use crate::{
+    access::accesses,
+    spelling::{Folds, Speller},
+};
 
-fn open_access(flags: i32) -> &'static [Access] {
-    use Access::*;
-    let (reads, writes) = (flags & O_WRONLY == 0, flags & (O_ACCMODE | O_TRUNC) != 0);
-    match (reads, writes, flags & (O_CREAT | TMPFILE) != 0) {
-        _ if flags & O_PATH != 0 => &[Stat],
-        (true, false, false) => &[Read],
-        (true, false, true) => &[Read, Create],
-        (true, true, false) => &[Read, Write],
-        (true, true, true) => &[Read, Write, Create],
-        (false, _, false) => &[Write],
-        (false, _, true) => &[Write, Create],
+#[derive(Default)]
+pub(crate) struct Needs<'a> {
+    by_access: BTreeMap<Access, HashSet<&'a OsStr>>,
+    /// Each rename or link from one directory to another.
+    moves: Vec<(&'a Path, &'a Path)>,
+}
+
+/// A rename or a link between two entries of a policy.
+pub(crate) struct Move {
+    pub(crate) from: PathPattern,
+    pub(crate) to: PathPattern,
+}
+
+impl<'a> Needs<'a> {
+    /// A failed call grants no path.
+    pub(crate) fn add(&mut self, operation: &'a Operation) {
+        if operation.succeeded() {
+            for (path, access) in accesses(operation) {
+                access.iter().for_each(|&access| {
+                    _ = self.by_access.entry(access).or_default().insert(path.as_os_str())
+                });
+            }
+            let mut paths = operation.paths();
+            if let (Some((from, Usage::RenameFrom | Usage::LinkFrom)), Some((to, _))) =
+                (paths.next(), paths.next())
+            {
+                self.moves.extend((from.parent() != to.parent()).then_some((from, to)));
+            }
+        }
+    }
+
+    pub(crate) fn moves(&self, speller: &Speller) -> impl Iterator<Item = Move> {
+        self.moves.iter().filter_map(|&(from, to)| {
+            let source = speller.anchor(from).or_else(|| speller.lasting_directory(from, from))?;
+            Some(Move { from: speller.tree(source), to: speller.name(to) })
+        })
+    }
+
+    pub(crate) fn entries(&self, speller: &Speller) -> Paths {
+        let mut entries = Paths::new();
+        for (&access, paths) in &self.by_access {
+            let paths = || paths.iter().map(Path::new);
+            // A directory of programs is too much to grant for running some of them.
+            let folds = Folds::of(paths().filter(|_| access != Access::Execute), speller);
+            let mut trees = HashSet::default();
+            for path in paths() {
+                let directory = [folds.around(path), speller.anchor(path)]
+                    .into_iter()
+                    .flatten()
+                    .min_by_key(|top| top.as_os_str().len());
+                let pattern = match directory {
+                    Some(directory) if !trees.insert(directory.as_os_str()) => continue,
+                    Some(directory) => speller.tree(directory),
+                    None => speller.name(path),
+                };
+                entries.entry(pattern).or_default().insert(access);
+            }
+        }
+        tidy(&mut entries);
+        entries
     }
 }
 
-/// The paths that an operation names, and what it does or tries to do to each.
-pub(crate) fn accesses(operation: &Operation) -> impl Iterator<Item = (&Path, &'static [Access])> {
-    use Access::*;
-    let flags = operation.value(Field::Flags).unwrap_or(0) as i32;
-    let named = operation.paths().map(move |(path, usage)| {
-        let access: &[Access] = match usage {
-            Usage::RenameFrom | Usage::RenameTo if flags & RENAME_EXCHANGE as i32 != 0 => {
-                &[Stat, Create, Remove]
-            }
-            Usage::Open => open_access(flags),
-            Usage::Overwrite => &[Write, Create],
-            Usage::Inspect | Usage::LinkFrom => &[Stat],
-            Usage::Create => &[Create],
-            Usage::Remove => &[Remove],
-            Usage::RenameFrom => &[Stat, Remove],
-            Usage::RenameTo if flags & RENAME_NOREPLACE as i32 != 0 => &[Create],
-            Usage::RenameTo => &[Create, Remove],
-            Usage::Attributes => &[Attributes],
-            Usage::Truncate => &[Write],
-            Usage::Execute => &[Execute],
-            Usage::LinkText => &[],
-        };
-        (path, access)
+/// Drops what other entries, or other access to the same path, already cover.
+pub(crate) fn tidy(entries: &mut Paths) {
+    let all = entries.clone();
+    let index = PathIndex::new(&all);
+    drop_covered(entries, |path, access| {
+        index.covers_from_above(path, access)
+            || all[path].iter().any(|&other| other != access && other.includes(access))
     });
-    let socket = match operation.address() {
-        Some(Address::Unix(path)) if operation.name() == "bind" => Some((&**path, &[Create][..])),
-        Some(Address::Unix(path)) => Some((&**path, &[Connect][..])),
-        _ => None,
-    };
-    named.chain(socket)
 }
 
-/// Spells paths so that they hold for the next run too.
-pub(crate) struct Speller<'a> {
-    pub(crate) variables: &'a Variables,
-}
-
-impl Speller<'_> {
-    pub(crate) fn spell(&self, path: &Path) -> PathPattern {
-        let pattern = self.variables.generalise(path);
-        let Some(rest) = pattern.as_str().strip_prefix("/proc/") else { return pattern };
-        let is_id = |name: &str| name.bytes().all(|byte| byte.is_ascii_digit());
-        let names = rest.split('/').map(|name| if is_id(name) { "*" } else { name });
-        PathPattern::from_spelling(["/proc"].into_iter().chain(names).collect::<Vec<_>>().join("/"))
+/// Landlock lets a file move only where it gains no access, so its source needs all that the
+/// tree has at its destination.
+pub(crate) fn allow_moves(policy: &mut Policy, moves: &[(PathPattern, Move)]) {
+    const GAINED: [Access; 6] = [
+        Access::List,
+        Access::Read,
+        Access::Write,
+        Access::Create,
+        Access::Remove,
+        Access::Execute,
+    ];
+    let mut has_grown = !moves.is_empty();
+    while std::mem::take(&mut has_grown) {
+        let all = policy.tree().all_paths();
+        let tree = PathIndex::new(&all);
+        for (program, Move { from, to }) in moves {
+            let gained = GAINED
+                .into_iter()
+                .filter(|&access| tree.covers(to, access) && !tree.covers(from, access));
+            let Some(program) = policy.programs.get_mut(program) else { continue };
+            for access in gained {
+                has_grown |= program.paths.entry(from.clone()).or_default().insert(access);
+            }
+        }
+        policy.programs.values_mut().for_each(|program| tidy(&mut program.paths));
     }
 }

@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, sync::LazyLock};
 
 use libc::*;
-use tb_policy::{Pledge, event::Operation, signature::Field};
+use tb_policy::{Pledge, Syscall, event::Operation, filter::Test, signature::Field};
 
 use crate::rules::{
     CLONES, HARMLESS_PRCTL, INTERNET, NOT_ON_OTHER, OPENS, Rule, SENDS, SET_IDS, SIGNALS, TMPFILE,
@@ -14,11 +14,21 @@ use crate::rules::{
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Need {
+pub enum Need {
     All(&'static [Pledge]),
     /// Any one of these. The first is taken if nothing else calls for one.
     Any(&'static [Pledge]),
     Never,
+}
+
+impl Need {
+    pub fn is_met_by(self, promises: &BTreeSet<Pledge>) -> bool {
+        match self {
+            Self::All(all) => all.iter().all(|promise| promises.contains(promise)),
+            Self::Any(any) => any.iter().any(|promise| promises.contains(promise)),
+            Self::Never => false,
+        }
+    }
 }
 
 const NAMESPACES: i32 = CLONE_NEWNS
@@ -127,7 +137,7 @@ const RULES: &[Rule<Need>] = {
         ("socket", &[INTERNET, Datagram], Any(&[Inet, Dns])),
         (SOCKET_CALLS, &[INTERNET], All(&[Inet])),
         (SOCKET_CALLS, &[UNIX], All(&[Unix])),
-        ("bind connect listen accept accept4", &[NoSocket], STDIO),
+        ("bind connect listen accept accept4", &[NoSocket], Any(&[Unix, Inet, Dns, Route])),
         (SENDS, &[Has(Descriptors, 1), Addressed], All(&[Stdio, Unix, Sendfd])),
         (SENDS, &[Has(Descriptors, 1)], All(&[Stdio, Sendfd])),
         (SENDS, &[Addressed, INTERNET], All(&[Stdio, Inet])),
@@ -166,12 +176,12 @@ const RULES: &[Rule<Need>] = {
 
 static TABLE: LazyLock<Table<Need>> = LazyLock::new(|| Table::new(RULES));
 
-pub(crate) fn need(operation: &Operation) -> Need {
+pub fn need(operation: &Operation) -> Need {
     TABLE.find(operation).copied().unwrap_or(Need::Never)
 }
 
-/// The fewest promises that meet every need.
-pub(crate) fn satisfy(needs: &BTreeSet<Need>) -> BTreeSet<Pledge> {
+/// The fewest promises, of those that are `available`, that meet every need.
+pub(crate) fn satisfy(needs: &BTreeSet<Need>, available: &[Pledge]) -> BTreeSet<Pledge> {
     // Every program that runs at all on OpenBSD needs `stdio`.
     let mut promises = BTreeSet::from([Pledge::Stdio]);
     let mut choices = Vec::new();
@@ -186,8 +196,40 @@ pub(crate) fn satisfy(needs: &BTreeSet<Need>) -> BTreeSet<Pledge> {
     choices.sort_by_key(|any| (any.len(), any[0] == Pledge::Inet));
     for any in choices {
         if !any.iter().any(|promise| promises.contains(promise)) {
-            promises.insert(any[0]);
+            promises.extend(any.iter().find(|promise| available.contains(promise)));
         }
     }
     promises
+}
+
+/// The rules as a seccomp filter can apply them: for each call in turn, tests and whether the call
+/// is allowed when they hold. A filter cannot see addresses or what a descriptor is, so a rule that
+/// depends on those only ever allows. Signals are left out, since they depend on who the caller is.
+pub fn filter_cases(promises: &BTreeSet<Pledge>) -> Vec<(Syscall, Vec<Test>, bool)> {
+    let mut cases = Vec::new();
+    for (names, conditions, need) in RULES.iter().filter(|(names, ..)| *names != SIGNALS) {
+        let is_allowed = need.is_met_by(promises);
+        for call in names
+            .split_whitespace()
+            .filter(|name| *name != "clone3" && *name != "openat2")
+            .map(Syscall::named)
+        {
+            let each: Vec<_> = conditions.iter().map(|when| when.as_tests(call)).collect();
+            if is_allowed || each.iter().all(Option::is_some) {
+                let combinations = each.into_iter().flatten().fold(
+                    vec![Vec::new()],
+                    |so_far, choices: Vec<Test>| {
+                        so_far
+                            .iter()
+                            .flat_map(|tests| {
+                                choices.iter().map(move |&test| [&tests[..], &[test]].concat())
+                            })
+                            .collect()
+                    },
+                );
+                cases.extend(combinations.into_iter().map(|tests| (call, tests, is_allowed)));
+            }
+        }
+    }
+    cases
 }

@@ -5,7 +5,8 @@ use foldhash::HashMap;
 use tb_policy::{
     Syscall,
     event::{Address, Operation, Target},
-    signature::Field,
+    filter::Test,
+    signature::{Field, Signature, Source},
 };
 
 #[derive(Clone, Copy)]
@@ -29,6 +30,38 @@ pub(crate) enum When {
 }
 
 impl When {
+    /// Tests on registers, of which any one makes the condition hold. `None` if there are none such.
+    pub(crate) fn as_tests(self, call: Syscall) -> Option<Vec<Test>> {
+        let test = |field, mask: i32, value: i32| match Signature::of(call)
+            .values
+            .iter()
+            .find(|(known, _)| *known == field)?
+            .1
+        {
+            Source::Bits(argument, recorded) => {
+                Some(Test { argument, mask: mask as u32 & recorded, value: value as u32 })
+            }
+            Source::Present(argument) if value == 0 => Some(Test { argument, mask: !0, value: 0 }),
+            _ => None,
+        };
+        match self {
+            Self::Has(field, bits) => (0..32)
+                .map(|bit| 1 << bit)
+                .filter(|bit| bits & bit != 0)
+                .map(|bit| test(field, bit, bit))
+                .collect(),
+            Self::Lacks(field, bits) => Some(vec![test(field, bits, 0)?]),
+            Self::Is(field, values) => {
+                values.iter().map(|&value| test(field, !0, value as i32)).collect()
+            }
+            Self::Family(families) => {
+                families.iter().map(|&family| test(Field::Family, !0, family)).collect()
+            }
+            Self::Datagram => Some(vec![test(Field::Type, !0, libc::SOCK_DGRAM)?]),
+            _ => None,
+        }
+    }
+
     fn holds(self, operation: &Operation) -> bool {
         let value = |field| operation.value(field).unwrap_or(0);
         match self {

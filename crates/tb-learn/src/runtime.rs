@@ -42,6 +42,21 @@ const fn exempt(paths: &'static [&'static str], sign: Sign) -> Behaviour {
 const NAME_SERVICES: &str = "/etc/nsswitch.conf";
 const NSCD: &[&str] = &["/run/nscd/socket", "/var/run/nscd/socket"];
 
+/// Files that a runtime uses on some runs or hosts, and does as well without.
+const LEFT_OUT: &[&str] = &[
+    // `free` reads this once, on whichever thread first shrinks an arena.
+    "/proc/sys/vm/overcommit_memory",
+    // The JVM's counters for `jps`, which would need all of /tmp, and its wishes for a core dump.
+    "/tmp/hsperfdata_*",
+    "/tmp/hsperfdata_*/*",
+    "/proc/self/coredump_filter",
+];
+
+/// Whether an operation is on a file that policies leave out, as refusing it does no harm.
+pub fn is_left_out(operation: &Operation) -> bool {
+    operation.files().next().is_some_and(|path| is_listed(LEFT_OUT, path))
+}
+
 #[rustfmt::skip]
 const BEHAVIOURS: &[Behaviour] = &[
     // OpenBSD's libc has its locales built in, and reads the time zone under `stdio`.
@@ -60,8 +75,7 @@ const BEHAVIOURS: &[Behaviour] = &[
         "/etc/gai.conf", "/etc/services", "/etc/protocols"], Sign::LookUp, &[Pledge::Dns]),
     // Look-ups go on without the cache daemon.
     exempt(NSCD, Sign::Any),
-    // `free` reads this once, on whichever thread first shrinks an arena.
-    exempt(&["/proc/sys/vm/overcommit_memory"], Sign::Read),
+    exempt(LEFT_OUT, Sign::Any),
     // `pthread_setname_np` names another thread by writing here.
     exempt(&["/proc/self/task/*/comm"], Sign::Any),
     // OpenBSD's `syslog` needs no socket.

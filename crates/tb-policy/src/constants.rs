@@ -291,3 +291,11 @@ pub fn value_of(name: &[u8]) -> Option<u32> {
     });
     ALL.get(name).copied()
 }
+
+/// A value's name in a group, or else its number.
+pub fn spell(group: Group, value: u32) -> String {
+    group
+        .iter()
+        .find(|(_, known)| *known == value)
+        .map_or_else(|| format!("{value:#x}"), |(name, _)| (*name).to_owned())
+}

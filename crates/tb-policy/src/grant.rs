@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use crate::{
-    Access, Endpoint, Host, PathPattern, Paths, Pledge, Policy, Program, Promise, Right, Syscall,
+    Access, Endpoint, Host, PathPattern, Paths, Pledge, Policy, Program, Promise, Right, Rule,
 };
 
 /// One permission of a program.
@@ -14,9 +14,9 @@ pub enum Grant<'a> {
     Path(&'a PathPattern, Access),
     Right(&'a str, Right),
     Promise(&'a str, Promise),
-    Syscall(&'a str, Syscall),
+    Syscall(&'a str, Rule),
     RuntimePath(&'a PathPattern, Access),
-    RuntimeSyscall(Syscall),
+    RuntimeSyscall(Rule),
 }
 
 impl fmt::Display for Grant<'_> {
@@ -56,13 +56,27 @@ impl<'a> PathIndex<'a> {
     }
 
     pub fn covers(&self, path: &PathPattern, wanted: Access) -> bool {
-        let allows = |access: &BTreeSet<Access>| {
-            access.contains(&wanted) || (wanted == Access::Stat && access.contains(&Access::Read))
+        self.paths.get(path).is_some_and(|held| held.iter().any(|held| held.includes(wanted)))
+            || self.covers_from_above(path, wanted)
+    }
+
+    /// Whether an entry other than the path's own covers it.
+    pub fn covers_from_above(&self, path: &PathPattern, wanted: Access) -> bool {
+        let text = path.as_str();
+        let above = || text.match_indices('/').map(|(end, _)| &text[..end]);
+        let allows = |held: &BTreeSet<Access>| held.iter().any(|held| held.includes(wanted));
+        let mut starred = above().filter_map(|directory| self.starred.get(directory)).flatten();
+        // Whoever may list a directory may list those beneath it.
+        let is_listed = || {
+            let lists = |spelling: &str| {
+                self.paths.get(spelling).is_some_and(|held| held.contains(&Access::List))
+            };
+            above().any(|directory| {
+                lists(if directory.is_empty() { "/" } else { directory }) && text != "/"
+            }) || self.paths.get(format!("{text}/*").as_str()).is_some_and(allows)
         };
-        let above = path.as_str().match_indices('/').map(|(end, _)| &path.as_str()[..end]);
-        let mut starred = above.filter_map(|directory| self.starred.get(directory)).flatten();
-        self.paths.get(path).is_some_and(allows)
-            || starred.any(|(pattern, access)| allows(access) && pattern.covers(path))
+        starred.any(|(pattern, held)| *pattern != path && allows(held) && pattern.covers(path))
+            || (wanted == Access::List && is_listed())
     }
 }
 
@@ -78,6 +92,21 @@ impl Endpoint {
                 (mine, theirs) => mine == theirs,
             }
     }
+}
+
+pub fn allows(rules: &BTreeSet<Rule>, wanted: Rule) -> bool {
+    rules
+        .range(Rule::from(wanted.call)..)
+        .take_while(|rule| rule.call == wanted.call)
+        .any(|rule| rule.covers(wanted))
+}
+
+/// Takes out of `paths` whatever is `covered`.
+pub fn drop_covered(paths: &mut Paths, covered: impl Fn(&PathPattern, Access) -> bool) {
+    paths.retain(|path, access| {
+        access.retain(|&access| !covered(path, access));
+        !access.is_empty()
+    });
 }
 
 fn each_access(paths: &Paths) -> impl Iterator<Item = (&PathPattern, Access)> {
@@ -127,12 +156,12 @@ impl Program {
                 thread(name).is_some_and(|held| held.threadbox.contains(&promise))
             }
             Grant::Syscall(name, call) => {
-                thread(name).is_some_and(|held| held.syscalls.contains(&call))
+                thread(name).is_some_and(|held| allows(&held.syscalls, call))
             }
             Grant::RuntimePath(path, access) => {
                 runtime_paths.covers(path, access) || paths.covers(path, access)
             }
-            Grant::RuntimeSyscall(call) => self.runtime.syscalls.contains(&call),
+            Grant::RuntimeSyscall(call) => allows(&self.runtime.syscalls, call),
         };
         other.grants().filter(|grant| !is_covered(grant)).collect()
     }
@@ -161,16 +190,11 @@ impl Policy {
     pub fn extend(&mut self, mut run: Self) {
         for (path, wanted) in &mut run.programs {
             let Some(held) = self.programs.get(path) else { continue };
-            let drop_covered = |wanted: &mut Paths, held: &Paths| {
-                let held = PathIndex::new(held);
-                wanted.retain(|path, access| {
-                    access.retain(|&access| !held.covers(path, access));
-                    !access.is_empty()
-                });
-            };
-            drop_covered(&mut wanted.paths, &held.paths);
-            drop_covered(&mut wanted.runtime.paths, &held.paths);
-            drop_covered(&mut wanted.runtime.paths, &held.runtime.paths);
+            let (own, runtime) = (PathIndex::new(&held.paths), PathIndex::new(&held.runtime.paths));
+            drop_covered(&mut wanted.paths, |path, access| own.covers(path, access));
+            drop_covered(&mut wanted.runtime.paths, |path, access| {
+                own.covers(path, access) || runtime.covers(path, access)
+            });
             wanted
                 .network
                 .retain(|endpoint| !held.network.iter().any(|held| held.covers(endpoint)));

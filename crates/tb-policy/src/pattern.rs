@@ -1,8 +1,10 @@
 //! Paths as a policy spells them.
 
 use std::{
+    borrow::Borrow,
+    ffi::OsString,
     fmt,
-    os::unix::ffi::OsStrExt,
+    os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
     str::FromStr,
 };
@@ -41,6 +43,18 @@ pub struct Variables {
 }
 
 impl Variables {
+    /// Puts in the value of a pattern's variable. `None` means that it has none.
+    pub fn expand(&self, pattern: &PathPattern) -> Option<PathPattern> {
+        let mut variables = [(HOME, &self.home), (CWD, &self.cwd)].into_iter();
+        let Some((rest, value)) =
+            variables.find_map(|(name, value)| Some((pattern.0.strip_prefix(name)?, value)))
+        else {
+            return Some(pattern.clone());
+        };
+        let top = escape(value.as_ref()?.as_os_str().as_bytes());
+        Some(PathPattern(if top == "/" && !rest.is_empty() { rest.to_owned() } else { top + rest }))
+    }
+
     /// Spells `path` with the variable that covers most of it.
     pub fn generalise(&self, path: &Path) -> PathPattern {
         let bytes = path.as_os_str().as_bytes();
@@ -72,6 +86,29 @@ impl PathPattern {
         &self.0
     }
 
+    /// The directory of a pattern that stands for everything beneath one.
+    pub fn tree(&self) -> Option<Self> {
+        self.0.strip_suffix("/*").map(|top| Self(if top.is_empty() { "/" } else { top }.to_owned()))
+    }
+
+    /// The file that it names, unless it holds a `*` or a variable.
+    pub fn literal(&self) -> Option<PathBuf> {
+        let bytes =
+            unescape(&self.0).filter(|_| self.0.starts_with('/') && !self.0.contains('*'))?;
+        Some(OsString::from_vec(bytes).into())
+    }
+
+    /// The deepest directory that holds all that it stands for, if it has a `*`, or else itself.
+    pub fn fixed_part(&self) -> Self {
+        let Some((fixed, _)) = self.0.split_once('*') else { return self.clone() };
+        Self(
+            fixed
+                .rsplit_once('/')
+                .map_or("/", |(top, _)| if top.is_empty() { "/" } else { top })
+                .to_owned(),
+        )
+    }
+
     /// Whether every path that `other` stands for is one that this stands for.
     pub fn covers(&self, other: &Self) -> bool {
         Self::spelling_covers(&self.0, &other.0)
@@ -97,6 +134,12 @@ fn name_covers(pattern: &str, name: &str) -> bool {
     between.is_some_and(|between| {
         middle.split('*').try_fold(between, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
     })
+}
+
+impl Borrow<str> for PathPattern {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
 }
 
 impl fmt::Display for PathPattern {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use serde::Deserialize;
 
-use crate::{Access, Endpoint, PathPattern, Pledge, Promise, Right, Syscall};
+use crate::{Access, Endpoint, PathPattern, Pledge, Promise, Right, Rule, Syscall};
 
 pub type Paths = BTreeMap<PathPattern, BTreeSet<Access>>;
 
@@ -24,11 +24,16 @@ pub struct Program {
     /// It was only ever seen already running, so what it needs to start is not here.
     pub start_up_unseen: bool,
     pub pledge: BTreeSet<Pledge>,
+    /// The promises that are still needed once start-up is over, if they are fewer.
+    pub pledge_after_start_up: Option<BTreeSet<Pledge>>,
+    /// The call before which start-up is over. Runs can differ on that.
+    pub start_up_ends: BTreeSet<String>,
     /// Calls that no pledge promise allows.
     pub beyond_pledge: BTreeSet<String>,
     pub network: BTreeSet<Endpoint>,
     pub paths: Paths,
     pub descriptors: BTreeMap<String, BTreeSet<Right>>,
+    pub capsicum: Capsicum,
     pub threads: BTreeMap<String, Thread>,
     pub runtime: Runtime,
 }
@@ -37,7 +42,17 @@ pub struct Program {
 #[serde(default, deny_unknown_fields)]
 pub struct Thread {
     pub threadbox: BTreeSet<Promise>,
-    pub syscalls: BTreeSet<Syscall>,
+    pub syscalls: BTreeSet<Rule>,
+}
+
+/// When a program can enter capability mode.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Capsicum {
+    /// The earliest point for `cap_enter`. Runs can differ on that.
+    pub enter: BTreeSet<String>,
+    /// Uses of a global namespace that come later, each a verb and its object.
+    pub later: BTreeSet<String>,
 }
 
 /// What the loader and libc need for themselves. It counts for a sandbox applied from outside,
@@ -46,7 +61,7 @@ pub struct Thread {
 #[serde(default, deny_unknown_fields)]
 pub struct Runtime {
     /// Calls made before the executable's entry point.
-    pub syscalls: BTreeSet<Syscall>,
+    pub syscalls: BTreeSet<Rule>,
     pub paths: Paths,
 }
 
@@ -74,8 +89,15 @@ impl Policy {
     /// The programs, with the launched ones first.
     pub fn programs_in_order(&self) -> impl Iterator<Item = (&PathPattern, &Program)> {
         let (launched, rest): (Vec<_>, Vec<_>) =
-            self.programs.iter().partition(|(path, _)| self.launched.contains(path));
+            self.programs.iter().partition(|(path, _)| self.launched.contains(*path));
         launched.into_iter().chain(rest)
+    }
+
+    /// What the whole tree needs, as if it were one program.
+    pub fn tree(&self) -> Program {
+        let mut tree = Program::default();
+        self.programs.values().for_each(|program| tree.merge(program.clone()));
+        tree
     }
 
     /// Makes this the union of itself and `other`.
@@ -87,10 +109,29 @@ impl Policy {
 }
 
 impl Program {
+    /// The rules of the program's threads, without its loader's.
+    pub fn own_rules(&self) -> BTreeSet<Rule> {
+        self.threads.values().flat_map(|thread| &thread.syscalls).copied().collect()
+    }
+
+    pub fn rules(&self) -> BTreeSet<Rule> {
+        &self.own_rules() | &self.runtime.syscalls
+    }
+
     /// Every call that the program was seen to make, its loader's included.
     pub fn syscalls(&self) -> BTreeSet<Syscall> {
-        let threads = self.threads.values().flat_map(|thread| &thread.syscalls);
-        threads.chain(&self.runtime.syscalls).copied().collect()
+        self.rules().into_iter().map(|rule| rule.call).collect()
+    }
+
+    pub fn narrowed_pledge(&self) -> BTreeSet<Pledge> {
+        self.pledge_after_start_up
+            .as_ref()
+            .map_or_else(|| self.pledge.clone(), |later| later & &self.pledge)
+    }
+
+    pub fn narrow_pledge_to(&mut self, promises: BTreeSet<Pledge>) {
+        self.pledge_after_start_up =
+            Some(&promises & &self.pledge).filter(|later| *later != self.pledge);
     }
 
     /// Every path, the runtime's included.
@@ -100,10 +141,14 @@ impl Program {
         paths
     }
 
-    fn merge(&mut self, other: Self) {
+    pub fn merge(&mut self, other: Self) {
+        let narrowed = &self.narrowed_pledge() | &other.narrowed_pledge();
         let Self {
             start_up_unseen,
             pledge,
+            pledge_after_start_up: _,
+            start_up_ends,
+            capsicum,
             beyond_pledge,
             network,
             paths,
@@ -113,6 +158,10 @@ impl Program {
         } = other;
         self.start_up_unseen &= start_up_unseen;
         self.pledge.extend(pledge);
+        self.narrow_pledge_to(narrowed);
+        self.start_up_ends.extend(start_up_ends);
+        self.capsicum.enter.extend(capsicum.enter);
+        self.capsicum.later.extend(capsicum.later);
         self.beyond_pledge.extend(beyond_pledge);
         self.network.extend(network);
         merge_maps(&mut self.paths, paths, BTreeSet::extend);

@@ -1,5 +1,7 @@
 //! The fixed vocabularies of a policy. Each is listed in the order in which it is written.
 
+use std::collections::BTreeSet;
+
 use tb_abi::promise::Promises;
 
 use crate::text::Printable;
@@ -143,9 +145,10 @@ vocabulary! {
 vocabulary! {
     /// What may be done to a path.
     Access, "kind of access" {
-        /// Looking at it without opening it. `read` includes this.
+        /// Looking at it without opening it. `list` and `read` include this.
         Stat = "stat",
-        /// Reading a file, or listing a directory.
+        /// Listing a directory, and those beneath it. `read` includes this.
+        List = "list",
         Read = "read",
         /// Writing to a file, or truncating it.
         Write = "write",
@@ -159,8 +162,14 @@ vocabulary! {
     }
 }
 
+impl Access {
+    pub fn includes(self, other: Self) -> bool {
+        self == other || (other < self && self <= Self::Read)
+    }
+}
+
 vocabulary! {
-    /// A Capsicum right.
+    /// A Capsicum right, or one of the fcntl commands or FreeBSD ioctls that a right is limited to.
     Right, "Capsicum right" {
         Accept = "CAP_ACCEPT", Bind = "CAP_BIND", Connect = "CAP_CONNECT", Create = "CAP_CREATE",
         Event = "CAP_EVENT", ExtattrDelete = "CAP_EXTATTR_DELETE", ExtattrGet = "CAP_EXTATTR_GET",
@@ -178,5 +187,34 @@ vocabulary! {
         RenameatTarget = "CAP_RENAMEAT_TARGET", Seek = "CAP_SEEK", Setsockopt = "CAP_SETSOCKOPT",
         Shutdown = "CAP_SHUTDOWN", Symlinkat = "CAP_SYMLINKAT", Unlinkat = "CAP_UNLINKAT",
         Write = "CAP_WRITE",
+
+        FcntlGetfl = "CAP_FCNTL_GETFL", FcntlGetown = "CAP_FCNTL_GETOWN", FcntlSetfl = "CAP_FCNTL_SETFL",
+        FcntlSetown = "CAP_FCNTL_SETOWN",
+
+        /// A request that FreeBSD has under no name that tb knows, so that none can be ruled out.
+        AnyIoctl = "ANY_IOCTL",
+        Fioasync = "FIOASYNC", Fioclex = "FIOCLEX", Fionbio = "FIONBIO", Fionclex = "FIONCLEX",
+        Fionread = "FIONREAD", Tiocflush = "TIOCFLUSH", Tiocgeta = "TIOCGETA", Tiocgpgrp = "TIOCGPGRP",
+        Tiocgwinsz = "TIOCGWINSZ", Tiocsctty = "TIOCSCTTY", Tiocseta = "TIOCSETA", Tiocsetaf = "TIOCSETAF",
+        Tiocsetaw = "TIOCSETAW", Tiocspgrp = "TIOCSPGRP", Tiocswinsz = "TIOCSWINSZ",
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum RightKind {
+    Right,
+    Fcntl,
+    Ioctl,
+}
+
+impl RightKind {
+    /// Those of `rights` that are of this kind.
+    pub fn among(self, rights: &BTreeSet<Right>) -> impl Iterator<Item = Right> {
+        let kind = |right| match right {
+            _ if right >= Right::AnyIoctl => Self::Ioctl,
+            _ if right >= Right::FcntlGetfl => Self::Fcntl,
+            _ => Self::Right,
+        };
+        rights.iter().copied().filter(move |&right| kind(right) == self)
     }
 }

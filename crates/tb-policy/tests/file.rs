@@ -1,7 +1,7 @@
 //! The policy file as people keep it: edited, commented, merged and read again.
 
 use tb_policy::{
-    Access, Pledge, Policy, Program, Promise, Right, Syscall, Variables,
+    Access, Pledge, Policy, Program, Promise, Right, Rule, Syscall, Variables,
     file::{parse, render},
 };
 
@@ -35,7 +35,7 @@ syscalls = [
 
 fn random_policy(random: &mut fastrand::Rng) -> Policy {
     use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
-    let calls: Vec<Syscall> = Syscall::all().collect();
+    let calls: Vec<Rule> = Syscall::all().map(Rule::from).collect();
     let names: [&[u8]; 8] = [b"a", b"b", b"\"q\"", b"new\nline", b"\xff*", b"#", b"'", b"\\ \x1b"];
     let name = |random: &mut fastrand::Rng| names[random.usize(..names.len())];
     let path = |random: &mut fastrand::Rng| {
@@ -54,8 +54,15 @@ fn random_policy(random: &mut fastrand::Rng) -> Policy {
             let thread = program.threads.entry(text).or_default();
             thread.threadbox.extend(random.choice(Promise::ALL));
             thread.syscalls.extend(random.choice(&calls));
+            thread.syscalls.insert(Rule::spelled(
+                random
+                    .choice(["ioctl(0x1234)", "mmap(data)", "socket(AF_INET, SOCK_RAW, 1)"])
+                    .unwrap(),
+            ));
             program.runtime.syscalls.extend(random.choice(&calls));
         }
+        program
+            .narrow_pledge_to(program.pledge.iter().copied().filter(|_| random.bool()).collect());
         let path = path(random);
         policy.launched.extend(random.bool().then(|| path.clone()));
         policy.programs.insert(path, program);

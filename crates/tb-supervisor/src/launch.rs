@@ -2,13 +2,14 @@
 
 use std::{
     env,
-    ffi::{CString, OsString},
+    ffi::{CStr, CString, OsString},
     io,
     num::NonZero,
     os::{
         fd::{FromRawFd, OwnedFd, RawFd},
         unix::ffi::OsStringExt,
     },
+    path::{Path, PathBuf},
     ptr,
     sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst},
     thread::sleep,
@@ -61,6 +62,10 @@ pub enum LaunchError {
     NotExecutable(OsString, Errno),
     #[error("cannot trace the program: {}; `tb doctor` says what would let tb record here", .0.desc())]
     Untraceable(Errno),
+    #[error(
+        "tb is itself under a seccomp listener, and there can be only one; run it outside the other sandbox or tb"
+    )]
+    ListenerTaken,
     #[error("cannot start the program")]
     Setup(#[from] io::Error),
 }
@@ -71,7 +76,7 @@ impl LaunchError {
         match self {
             Self::NotFound(_) => 127,
             Self::NotExecutable(..) => 126,
-            Self::Untraceable(_) | Self::Setup(_) => 125,
+            Self::Untraceable(_) | Self::ListenerTaken | Self::Setup(_) => 125,
         }
     }
 }
@@ -92,8 +97,11 @@ struct Mailbox {
     prepared: AtomicI32,
     setup_errno: AtomicI32,
     exec_errno: AtomicI32,
+    /// Set for one exec at a time. The program that it starts cannot reach this memory.
+    is_about_to_exec: AtomicBool,
 }
 
+const SHELL: &CStr = c"/bin/sh";
 const PAUSE: Duration = Duration::from_micros(20);
 
 pub struct Child {
@@ -116,8 +124,23 @@ impl Launch {
         Invoker::variables(self.invoker.as_ref())
     }
 
-    /// Starts a child that waits for [`Child::release`], runs `prepare` with tb's privileges, and
-    /// execs. `prepare` may return a descriptor for tb.
+    /// The files that the command may be, in the order in which a shell would try them.
+    pub fn candidates(&self) -> Vec<PathBuf> {
+        let name = Path::new(&self.command[0]);
+        if name.as_os_str().as_encoded_bytes().contains(&b'/') || name.as_os_str().is_empty() {
+            return vec![name.to_owned()];
+        }
+        let path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+        env::split_paths(&path).map(|directory| Path::new(".").join(directory).join(name)).collect()
+    }
+
+    /// Gives up root for the invoking user, if there is one. It allocates nothing.
+    pub fn become_user(&self) -> nix::Result<()> {
+        self.invoker.as_ref().map_or(Ok(()), Invoker::assume)
+    }
+
+    /// Starts a child that waits for [`Child::release`], runs `prepare`, and execs. `prepare` has
+    /// tb's privileges until it calls [`Self::become_user`], and may return a descriptor for tb.
     ///
     /// # Safety
     /// `prepare` must not allocate or take a lock, since another thread may hold one at the fork.
@@ -135,7 +158,10 @@ impl Launch {
             .map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'='));
         let environment = c_strings(assignments)?;
         let arguments = c_strings(self.command.iter().cloned().map(OsString::into_vec))?;
+        let candidates =
+            c_strings(self.candidates().into_iter().map(|path| path.into_os_string().into_vec()))?;
         let (argv, envp) = (pointers(&arguments), pointers(&environment));
+        let mut shell_argv = [&[SHELL.as_ptr()], &argv[..]].concat();
         let mailbox = Mailbox::new()?;
         let tb = Pid::this();
 
@@ -153,16 +179,30 @@ impl Launch {
         let set_up = || {
             mailbox.is_released.load(SeqCst).then_some(()).ok_or(Errno::ESRCH)?;
             signals.restore()?;
-            mailbox.prepared.store(prepare()?.map_or(1, |descriptor| descriptor + 2), SeqCst);
-            self.invoker.as_ref().map_or(Ok(()), Invoker::assume)
+            prepare().map(|descriptor| {
+                mailbox.prepared.store(descriptor.map_or(1, |descriptor| descriptor + 2), SeqCst)
+            })
         };
-        match set_up() {
-            Err(errno) => mailbox.setup_errno.store(errno as i32, SeqCst),
-            Ok(()) => {
-                // SAFETY: both arrays end in null, and their strings are alive.
-                unsafe { libc::execvpe(argv[0], argv.as_ptr(), envp.as_ptr()) };
-                mailbox.exec_errno.store(Errno::last_raw(), SeqCst);
+        let exec = |file: &CStr, argv: &[*const libc::c_char]| {
+            mailbox.is_about_to_exec.store(true, SeqCst);
+            // SAFETY: both arrays end in null, and their strings are alive.
+            unsafe { libc::execve(file.as_ptr(), argv.as_ptr(), envp.as_ptr()) };
+            Errno::last()
+        };
+        if let Err(errno) = set_up() {
+            mailbox.setup_errno.store(errno as i32, SeqCst);
+        } else {
+            let mut failure = Errno::ENOENT;
+            for candidate in &candidates {
+                shell_argv[1] = candidate.as_ptr();
+                match exec(candidate, &argv) {
+                    Errno::ENOENT | Errno::ENOTDIR => {}
+                    // A script need not start with `#!`.
+                    Errno::ENOEXEC => failure = exec(SHELL, &shell_argv),
+                    errno => failure = errno,
+                }
             }
+            mailbox.exec_errno.store(failure as i32, SeqCst);
         }
         // SAFETY: it ends the child without running the parent's exit handlers.
         unsafe { libc::_exit(125) }
@@ -199,6 +239,11 @@ impl Child {
         }
     }
 
+    /// Whether an exec by `task` is tb's own, which starts the program. It says so once for each.
+    pub(crate) fn claims_exec(&self, task: Task) -> bool {
+        task == self.task && self.mailbox.is_about_to_exec.swap(false, SeqCst)
+    }
+
     /// Says why the child could not become the program, if it has given up.
     pub fn check(&self) -> Result<(), LaunchError> {
         match (self.mailbox.setup_errno.load(SeqCst), self.mailbox.exec_errno.load(SeqCst)) {
@@ -207,6 +252,7 @@ impl Child {
             (0, errno) => {
                 Err(LaunchError::NotExecutable(self.name.clone(), Errno::from_raw(errno)))
             }
+            (libc::EBUSY, _) => Err(LaunchError::ListenerTaken),
             (errno, _) => Err(io::Error::from_raw_os_error(errno).into()),
         }
     }

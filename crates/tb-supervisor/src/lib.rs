@@ -17,5 +17,5 @@ mod waker;
 
 pub use launch::{Child, Launch, LaunchError, Status, open_pidfd};
 pub use signals::{Signals, Stop};
-pub use supervisor::{Call, Ending, Entry, Observer, Supervisor, Task, Verdict};
+pub use supervisor::{Call, Ending, Entry, Observer, Supervisor, Task, Tracing, Verdict};
 pub use user::Invoker;

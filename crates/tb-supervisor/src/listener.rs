@@ -72,11 +72,38 @@ impl Listener {
         Some(Request { id: word(&BUFFER.id), call })
     }
 
+    /// Whether the call still waits, so that what was read about its task was about that task.
+    pub(crate) fn is_waiting(&self, request: &Request) -> bool {
+        // SAFETY: the request reads the id.
+        unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &request.id) == 0
+        }
+    }
+
     /// The task may have been killed meanwhile, which is no error.
     pub(crate) fn answer(&self, request: &Request, verdict: Verdict) {
         let (error, flags) = match verdict {
             Verdict::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Verdict::Done => (0, 0),
             Verdict::Fail(errno) => (-errno, 0),
+            Verdict::Kill => (-libc::ENOSYS, 0),
+            Verdict::Opened { file, closes_on_exec } => {
+                let addition = libc::seccomp_notif_addfd {
+                    id: request.id,
+                    flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+                    srcfd: file.as_raw_fd() as u32,
+                    newfd: 0,
+                    newfd_flags: if closes_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+                };
+                // SAFETY: `addition` is the request's struct.
+                if unsafe {
+                    libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &addition)
+                } >= 0
+                {
+                    return;
+                }
+                (-nix::Error::last_raw(), 0)
+            }
         };
         let response = libc::seccomp_notif_resp { id: request.id, val: 0, error, flags };
         // SAFETY: `response` is the request's struct.

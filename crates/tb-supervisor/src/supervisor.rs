@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    os::fd::{OwnedFd, RawFd},
     time::{Duration, Instant},
 };
 
@@ -10,13 +11,12 @@ use nix::{
     sys::signal::{Signal, kill},
 };
 use tb_abi::spec::COMPAT;
-use tb_policy::Syscall;
+use tb_policy::{Syscall, filter::NATIVE_ARCHITECTURE};
 
 use crate::{
     Child, Launch, LaunchError, Signals, Status,
-    filter::{Filter, NATIVE_ARCHITECTURE},
-    listener::Listener,
-    proc::pid,
+    listener::{Listener, Request},
+    proc::{self, TaskStatus, pid},
     tracer::{Stopped, Tracer},
     waker::Waker,
 };
@@ -57,10 +57,19 @@ pub struct Entry {
     pub stack: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Debug)]
 pub enum Verdict {
     Continue,
     Fail(i32),
+    /// tb has done what the call asks, and it returns 0.
+    Done,
+    /// tb has opened the file, and the call returns it.
+    Opened {
+        file: OwnedFd,
+        closes_on_exec: bool,
+    },
+    /// The whole tree is killed.
+    Kill,
 }
 
 /// Whoever the supervisor works for.
@@ -71,6 +80,11 @@ pub trait Observer {
     /// The same, for a call that [`Self::entered`] has been told of.
     fn intercepted_again(&mut self, _call: &Call) -> Verdict {
         Verdict::Continue
+    }
+
+    /// The same, for the exec by which tb's child becomes the program.
+    fn intercepted_launch(&mut self, call: &Call) -> Verdict {
+        self.intercepted(call)
     }
 
     /// A call stopped for the tracer, so [`Self::returned`] follows if it returns.
@@ -106,12 +120,22 @@ impl Ending {
     pub const GRACE: Duration = Duration::from_secs(1);
 }
 
+/// Whether a launched tree is traced, besides being listened to. A traced one is killed when tb ends.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tracing {
+    Never,
+    /// So that no signal fails a call that waits for the listener.
+    WherePermitted,
+    Always,
+}
+
 pub struct Supervisor<'a> {
     signals: &'a Signals,
     child: Option<Child>,
-    listener: Option<Listener>,
     tracer: Tracer,
     ending: Ending,
+    has_children: bool,
+    was_killed: bool,
     notice_due: Option<Instant>,
     ticked: Instant,
     times_asked_to_stop: u32,
@@ -124,9 +148,11 @@ impl<'a> Supervisor<'a> {
         Self {
             signals,
             child: None,
-            listener: None,
+
             tracer,
             ending,
+            has_children: false,
+            was_killed: false,
             notice_due: None,
             ticked: Instant::now(),
             times_asked_to_stop: 0,
@@ -138,26 +164,31 @@ impl<'a> Supervisor<'a> {
         self.tracer.seize(task, process, false)
     }
 
-    /// Launches a traced program under `filter`. If that can have no listener, the program gets
-    /// `fallback`, and all its calls stop for the tracer. It is killed when tb ends, since its
-    /// calls would then fail.
-    pub fn launch_traced(
+    /// Launches a program. `prepare` is as for [`Launch::spawn`], and returns the listener. Without
+    /// one, all the calls of a traced program stop for the tracer.
+    ///
+    /// # Safety
+    /// As for [`Launch::spawn`].
+    pub unsafe fn launch(
         launch: &Launch,
         signals: &'a Signals,
-        filter: &Filter,
-        fallback: &Filter,
+        tracing: Tracing,
+        prepare: impl FnOnce() -> nix::Result<Option<RawFd>>,
     ) -> Result<Self, LaunchError> {
-        let prepare = || {
-            filter.install_with_listener().map(Some).or_else(|_| fallback.install().map(|()| None))
-        };
-        signals.hold_stops()?;
-        // SAFETY: `prepare` only makes syscalls.
+        // SAFETY: the caller vouches for `prepare`.
         let child = unsafe { launch.spawn(signals, prepare) }?;
         let mut supervisor = Self::new(signals);
-        supervisor.tracer.seize(child.task, child.task, true).map_err(LaunchError::Untraceable)?;
-        supervisor.listener = child.release()?.map(Listener::new);
-        supervisor.tracer.has_listener = supervisor.listener.is_some();
-        supervisor.child = Some(child);
+        match (tracing != Tracing::Never)
+            .then(|| supervisor.tracer.seize(child.task, child.task, true))
+        {
+            Some(Ok(())) => signals.hold_stops()?,
+            Some(Err(errno)) if tracing == Tracing::Always => {
+                return Err(LaunchError::Untraceable(errno));
+            }
+            // Orphans then come to tb, which is how it knows when the tree has ended.
+            _ => nix::sys::prctl::set_child_subreaper(true).map_err(io::Error::from)?,
+        }
+        (supervisor.child, supervisor.has_children) = (Some(child), true);
         Ok(supervisor)
     }
 
@@ -168,32 +199,61 @@ impl<'a> Supervisor<'a> {
 
     /// Serves the tree until all of it has exited, or the user stops waiting for one that was seized.
     pub fn run(mut self, observer: &mut dyn Observer) -> Result<Ending, LaunchError> {
+        let listener =
+            self.child.as_ref().map(Child::release).transpose()?.flatten().map(Listener::new);
+        self.tracer.has_listener = listener.is_some();
         std::thread::scope(|scope| {
             let waker = Waker::start(scope, self.signals)?;
             loop {
                 if waker.take() {
                     self.attend(observer)?;
-                    if self.tracer.len() == 0 {
+                    if self.tracer.len() == 0 && !self.has_children {
                         return io::Result::Ok(());
                     }
                 }
-                let Some(listener) = &self.listener else {
-                    waker.wait()?;
-                    continue;
-                };
-                if let Some(request) = listener.receive(|| waker.is_woken()) {
-                    let is_new = self.tracer.heard(&request.call);
-                    let verdict = if is_new {
-                        observer.intercepted(&request.call)
-                    } else {
-                        observer.intercepted_again(&request.call)
-                    };
-                    listener.answer(&request, verdict);
+                match &listener {
+                    Some(listener) => listener
+                        .receive(|| waker.is_woken())
+                        .into_iter()
+                        .for_each(|request| self.serve(listener, &request, observer)),
+                    None => waker.wait()?,
                 }
             }
         })?;
         self.child.as_ref().map_or(Ok(()), Child::check)?;
-        Ok(self.ending)
+        let violation = self.was_killed.then_some(Status::Killed(libc::SIGSYS as u8));
+        Ok(Ending { status: violation.or(self.ending.status), ..self.ending })
+    }
+
+    fn serve(&mut self, listener: &Listener, request: &Request, observer: &mut dyn Observer) {
+        let call = &request.call;
+        let is_launch = |child: &Child| {
+            call.syscall.number() == libc::SYS_execve as u32 && child.claims_exec(call.task)
+        };
+        let verdict = match self.tracer.heard(call) {
+            _ if self.was_killed => Verdict::Kill,
+            false => observer.intercepted_again(call),
+            true if self.child.as_ref().is_some_and(is_launch) => observer.intercepted_launch(call),
+            true => observer.intercepted(call),
+        };
+        if let Verdict::Kill = verdict {
+            // It dies before it has an answer, so it does nothing more.
+            let process =
+                TaskStatus::of(call.task).number("Tgid").filter(|_| listener.is_waiting(request));
+            process.into_iter().for_each(|process| _ = kill(pid(process), Signal::SIGKILL));
+            self.was_killed = true;
+            self.signal_tree(Signal::SIGKILL);
+        }
+        listener.answer(request, verdict);
+    }
+
+    fn signal_tree(&self, signal: Signal) {
+        let descendants =
+            proc::family(std::process::id()).into_iter().skip(1).map(|(process, _)| process);
+        for process in descendants.chain(self.tracer.processes()).collect::<foldhash::HashSet<_>>()
+        {
+            let _ = kill(pid(process), signal);
+        }
     }
 
     /// Does everything but answer calls.
@@ -208,7 +268,8 @@ impl<'a> Supervisor<'a> {
             let task = match Errno::result(unsafe {
                 libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL)
             }) {
-                Ok(0) | Err(Errno::ECHILD) => break,
+                Ok(0) => break,
+                Err(Errno::ECHILD) => break self.has_children = false,
                 task => task? as Task,
             };
             if !libc::WIFSTOPPED(status) {
@@ -223,8 +284,12 @@ impl<'a> Supervisor<'a> {
                 self.signals.stop_if_asked()?;
             }
         }
+        if self.was_killed && self.has_children {
+            // Some may have been forked while the rest were being killed.
+            self.signal_tree(Signal::SIGKILL);
+        }
         if self.notice_due.take_if(|due| *due <= Instant::now()).is_some() {
-            observer.outlived(self.tracer.len());
+            observer.outlived(self.tracer.len().max(proc::family(std::process::id()).len() - 1));
         }
         if self.ticked.elapsed() >= TICK {
             self.ticked = Instant::now();
@@ -241,8 +306,6 @@ impl<'a> Supervisor<'a> {
         }
         // What the program left behind cannot run without tb.
         let signal = if self.times_asked_to_stop == 1 { Signal::SIGTERM } else { Signal::SIGKILL };
-        for process in self.tracer.processes() {
-            let _ = kill(pid(process), signal);
-        }
+        self.signal_tree(signal);
     }
 }

@@ -92,7 +92,7 @@ impl Tracer {
     pub(crate) fn exited(&mut self, task: Task, observer: &mut dyn Observer) {
         if self.tasks.remove(&task).is_some() {
             observer.exited(task);
-        } else {
+        } else if !self.tasks.is_empty() {
             self.early.insert(task);
         }
     }

@@ -17,6 +17,7 @@ pub struct Invoker {
     pub gid: Gid,
     groups: Vec<Gid>,
     account: Option<User>,
+    is_assumed: bool,
 }
 
 impl Invoker {
@@ -33,7 +34,7 @@ impl Invoker {
             Some(account) => unistd::getgrouplist(&CString::new(&*account.name)?, gid)?,
             None => vec![gid],
         };
-        Ok(Some(Self { uid: uid.into(), gid, groups, account }))
+        Ok(Some(Self { uid: uid.into(), gid, groups, account, is_assumed: false }))
     }
 
     /// `$HOME` and `$CWD` for a program that is started here, as `invoker` or else as tb's user.
@@ -59,10 +60,20 @@ impl Invoker {
         }
     }
 
+    /// The same user, for a tb that has already become them.
+    pub fn assumed(self) -> Self {
+        Self { is_assumed: true, ..self }
+    }
+
     /// Gives up root for good. It allocates nothing, so a forked child may call it.
     pub(crate) fn assume(&self) -> nix::Result<()> {
+        if self.is_assumed {
+            return Ok(());
+        }
         unistd::setgroups(&self.groups)?;
         unistd::setresgid(self.gid, self.gid, self.gid)?;
-        unistd::setresuid(self.uid, self.uid, self.uid)
+        unistd::setresuid(self.uid, self.uid, self.uid)?;
+        // Changing user hides a process from that user, and tb must see its own child.
+        nix::sys::prctl::set_dumpable(true)
     }
 }

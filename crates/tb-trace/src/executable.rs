@@ -10,7 +10,7 @@ use std::{
 
 use elf::{ElfStream, endian::AnyEndian};
 
-pub(crate) enum Kind {
+pub enum Kind {
     /// With its interpreter.
     Script(PathBuf),
     /// With its loader.
@@ -28,7 +28,7 @@ fn first_word(bytes: &[u8]) -> Option<PathBuf> {
     Some(OsStr::from_bytes(word).into())
 }
 
-pub(crate) fn kind(path: &Path) -> Option<Kind> {
+pub fn kind(path: &Path) -> Option<Kind> {
     let mut file = open(path)?;
     let mut head = [0; 256];
     let length = file.read(&mut head).ok()?;

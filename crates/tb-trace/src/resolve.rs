@@ -26,7 +26,8 @@ pub(crate) struct Resolver {
 
 fn read_link(path: &Path) -> Option<Vec<u8>> {
     // What links in /proc lead to depends on who looks.
-    let is_own_view = path.as_os_str().as_bytes().starts_with(b"/proc/");
+    let rest = path.as_os_str().as_bytes().strip_prefix(b"/proc/");
+    let is_own_view = rest.is_some_and(|rest| !matches!(rest, b"mounts" | b"net"));
     (!is_own_view).then(|| path.read_link().ok())?.map(|link| link.into_os_string().into_vec())
 }
 

@@ -5,7 +5,7 @@ mod read;
 mod write;
 
 pub use read::{ReadError, parse};
-pub use write::render;
+pub use write::{key, render};
 
 /// The version of the format that this tb writes.
 pub const VERSION: i64 = 1;

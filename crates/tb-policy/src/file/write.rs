@@ -11,9 +11,10 @@ use super::{
     VERSION,
     comments::{Comments, Subject, subject_part},
 };
-use crate::{ARCHITECTURE, Policy, Program};
+use crate::{ARCHITECTURE, Capsicum, Policy, Program};
 
-fn key(text: &str) -> String {
+/// `text` as a key of a table, or a part of a table's name.
+pub fn key(text: &str) -> String {
     let key = TomlKeyBuilder::new(text);
     key.as_unquoted().unwrap_or_else(|| key.as_basic()).to_toml_key()
 }
@@ -84,6 +85,9 @@ impl Writer<'_> {
         let Program {
             start_up_unseen,
             pledge,
+            pledge_after_start_up,
+            start_up_ends,
+            capsicum,
             beyond_pledge,
             network,
             paths,
@@ -96,10 +100,19 @@ impl Writer<'_> {
             self.line("", &["start_up_unseen"], true, "start_up_unseen = true");
         }
         self.list("pledge", pledge);
+        if let Some(promises) = pledge_after_start_up {
+            self.list("pledge_after_start_up", promises);
+        }
+        self.list_if_any("start_up_ends", start_up_ends);
         self.list_if_any("beyond_pledge", beyond_pledge);
         self.list_if_any("network", network);
         self.map(&["programs", path, "paths"], paths);
         self.map(&["programs", path, "descriptors"], descriptors);
+        if *capsicum != Capsicum::default() {
+            self.table(&["programs", path, "capsicum"]);
+            self.list("enter", &capsicum.enter);
+            self.list_if_any("later", &capsicum.later);
+        }
         for (name, thread) in threads {
             self.table(&["programs", path, "threads", name]);
             self.list("threadbox", &thread.threadbox);

@@ -13,12 +13,12 @@ use std::{error::Error, io, os::fd::AsFd, sync::mpsc};
 
 use bytemuck::Zeroable;
 use tb_abi::maps::Thread;
-use tb_policy::event::Event;
+use tb_policy::{
+    event::Event,
+    filter::{ALLOW, Verdicts},
+};
 use tb_supervisor::{
-    Ending, Launch, LaunchError, Signals, Task,
-    filter::{ALLOW, Filter, Verdicts},
-    open_pidfd,
-    proc::TaskStatus,
+    Ending, Launch, LaunchError, Signals, Task, filter::install, open_pidfd, proc::TaskStatus,
 };
 
 use self::{
@@ -125,7 +125,13 @@ impl Recorder {
         let filter = (!allow_io_uring).then(|| Verdicts::for_recording(ALLOW, false).compile());
         // SAFETY: the closure only makes syscalls.
         let child = unsafe {
-            launch.spawn(signals, || filter.iter().try_for_each(Filter::install).map(|()| None))
+            launch.spawn(signals, || {
+                filter
+                    .iter()
+                    .try_for_each(install)
+                    .and_then(|()| launch.become_user())
+                    .map(|()| None)
+            })
         }?;
         let exit = open_pidfd(child.task).map_err(io::Error::from)?;
         self.probes.enrol(exit.as_fd(), &Thread::zeroed()).map_err(io::Error::from)?;

@@ -4,15 +4,14 @@ use std::{fs, io, path::PathBuf};
 
 use bytemuck::Pod;
 use tb_abi::spec::effect;
-use tb_policy::event::{Descriptor, Object, Phase, Role};
-use tb_supervisor::{Call, Task, proc};
+use tb_policy::event::{Descriptor, Object, Role};
+use tb_supervisor::{Call, proc};
 
 use super::sockets::Sockets;
 use crate::{
-    arguments::{self, Arguments, role_given_by},
+    arguments::{Arguments, role_given_by},
     process::{Link, Process},
     running::linked_file,
-    tree::Tree,
 };
 
 const PATH_MAX: usize = 4096;
@@ -93,23 +92,6 @@ impl Live<'_> {
         }
         Some(Descriptor { stream: slot.stream, object })
     }
-}
-
-/// Tells `tree`, in which it is `task`, of a call that a thread is asleep in.
-pub(crate) fn observe_sleeping(tree: &mut Tree, task: Task, call: &Call, pids: [u32; 2]) {
-    let mut process = Process { pids, ..Process::default() };
-    process.start_program();
-    let (sockets, resolver) = &mut <_>::default();
-    let mut live = Live {
-        call,
-        tid: call.task,
-        process: &mut process,
-        sockets,
-        closing: &[],
-        was_refused: false,
-    };
-    let reading = arguments::read(call.syscall, &mut live, resolver);
-    tree.observe_reading(task, Phase::Program, reading, &pids, resolver);
 }
 
 fn has_rights(mut control: &[u8]) -> bool {

@@ -4,6 +4,7 @@
 //! where no policy depends on one, or where tb can work it out, as for opening a file that exists.
 //! The rest stop for ptrace before and after.
 
+mod inspect;
 mod memory;
 mod observer;
 mod predict;
@@ -11,15 +12,19 @@ mod sockets;
 mod start;
 
 use foldhash::HashSet;
-use tb_policy::event::Event;
-use tb_supervisor::{
-    Ending, Launch, LaunchError, Signals, Supervisor, Task,
+use tb_policy::{
+    event::Event,
     filter::{ALLOW, NOTIFY, TRACE, Test, Verdicts},
+};
+use tb_supervisor::{
+    Ending, Launch, LaunchError, Signals, Supervisor, Task, Tracing,
+    filter::{install, install_with_listener},
     proc::{self, TaskStatus},
 };
 
-pub(crate) use self::memory::observe_sleeping;
+pub(crate) use self::inspect::observe_sleeping;
 use self::observer::Recorder;
+pub use self::{inspect::Inspector, predict::as_seen_by};
 use crate::{AttachError, Sink, running};
 
 /// Calls whose results matter and cannot be foreseen.
@@ -82,8 +87,14 @@ pub fn record(
     sink: &mut dyn Sink,
 ) -> Result<Ending, LaunchError> {
     let fallback = Verdicts::for_recording(ALLOW, allow_io_uring).compile();
-    let supervisor =
-        Supervisor::launch_traced(launch, signals, &verdicts(allow_io_uring).compile(), &fallback)?;
+    let filter = verdicts(allow_io_uring).compile();
+    let prepare = || {
+        // Becoming another user makes calls that would wait for the listener, which tb has yet to get.
+        launch.become_user()?;
+        install_with_listener(&filter).map(Some).or_else(|_| install(&fallback).map(|()| None))
+    };
+    // SAFETY: `prepare` only makes syscalls.
+    let supervisor = unsafe { Supervisor::launch(launch, signals, Tracing::Always, prepare) }?;
     sink.event(Event::Began(launch.variables()));
     let mut recorder = Recorder::new(sink);
     recorder.launched(

@@ -305,7 +305,9 @@ impl Observer for Recorder<'_> {
                 call.task,
             ),
         }
-        if verdict == Verdict::Continue && matches!(reading.operation.outcome, Outcome::Failed(_)) {
+        if matches!(verdict, Verdict::Continue)
+            && matches!(reading.operation.outcome, Outcome::Failed(_))
+        {
             self.defer(call.task, Pending::Doubtful(reading), phase);
         } else {
             self.record(call.task, phase, reading);

@@ -19,7 +19,7 @@ use tb_supervisor::Task;
 use crate::running::linked_file;
 
 /// `path` as tb must spell it to reach what the task would.
-fn as_seen_by(path: &Path, process: Task, task: Task) -> Cow<'_, Path> {
+pub fn as_seen_by(path: &Path, process: Task, task: Task) -> Cow<'_, Path> {
     let within = |own: &str, theirs: String| {
         Some(
             PathBuf::from(theirs)

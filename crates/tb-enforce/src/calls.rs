@@ -1,0 +1,125 @@
+//! Which calls a sandbox allows.
+
+use std::collections::BTreeSet;
+
+use tb_learn::{pledge, seccomp::Plan};
+use tb_policy::{
+    Pledge, Program, Rule, Syscall,
+    filter::{ALLOW, NOTIFY, Test, Verdicts, fail},
+    grant::allows,
+};
+
+use crate::Mechanism;
+
+const EXECS: [&str; 2] = ["execve", "execveat"];
+const SIGNALS: [&str; 5] = ["kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"];
+const OPENS: [&str; 2] = ["open", "openat"];
+/// The ways to open a file, for which a broker may or may not be needed.
+const OPEN_CASES: [&str; 4] = ["O_RDONLY", "O_WRONLY", "O_RDWR", "O_RDONLY|O_CREAT"];
+/// How glibc makes its socket for the name-service cache, which it does without.
+const NSCD_SOCKET: [Test; 2] = [
+    Test { argument: 0, mask: !0, value: libc::AF_UNIX as u32 },
+    Test {
+        argument: 1,
+        mask: !0,
+        value: (libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) as u32,
+    },
+];
+
+pub(crate) struct Calls {
+    pub(crate) plan: Plan,
+    /// With `--as pledge`. The plan then holds only what the loader and libc need.
+    pub(crate) promises: Option<BTreeSet<Pledge>>,
+    refuses_opens_softly: bool,
+}
+
+/// A call, tests on it, and whether it is allowed when they hold.
+type Case = (Syscall, Vec<Test>, bool);
+
+impl Calls {
+    pub(crate) fn new(tree: &Program, mechanism: Mechanism) -> Self {
+        let promises = (mechanism == Mechanism::Pledge).then(|| tree.pledge.clone());
+        let own = tree.own_rules();
+        let mut rules =
+            if promises.is_some() { tree.runtime.syscalls.clone() } else { tree.rules() };
+        // The loader phase starts with an exec, which is tb's unless a thread makes one too.
+        rules.retain(|&rule| {
+            !EXECS.contains(&rule.call.native_name()) || (promises.is_none() && allows(&own, rule))
+        });
+        let mut plan = Plan::new(rules);
+        if promises.is_some() && !tree.runtime.paths.is_empty() {
+            plan.imply(
+                "openat(O_RDONLY) newfstatat access getdents64",
+                "libc reads its own files, which Landlock limits",
+            );
+        }
+        Self { plan, promises, refuses_opens_softly: mechanism == Mechanism::SeccompAndLandlock }
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let mut cases = Vec::new();
+        for (rule, _) in self.plan.allowed() {
+            let is_any_open = OPENS.contains(&rule.call.native_name()) && !rule.is_narrowed();
+            let narrower = OPEN_CASES
+                .iter()
+                .filter(|_| is_any_open)
+                .map(|case| Rule::spelled(&format!("{}({case})", rule.call)));
+            cases.extend(narrower.chain([rule]).map(|rule| (rule.call, rule.tests(), true)));
+        }
+        // The supervisor sees that an implied signal goes to the caller's own process.
+        cases.retain(|(call, ..)| {
+            !SIGNALS.contains(&call.native_name())
+                || self.plan.observed.iter().any(|rule| rule.call == *call)
+        });
+        if let Some(promises) = &self.promises {
+            let signals = SIGNALS.into_iter().filter(|_| promises.contains(&Pledge::Proc));
+            cases.extend(signals.map(|name| (Syscall::named(name), Vec::new(), true)));
+            cases.extend(pledge::filter_cases(promises));
+        }
+        cases
+    }
+
+    /// Whether a process may make this call on itself, if it is one that sends a signal.
+    pub(crate) fn may_signal_itself(&self, call: Syscall, arguments: [u64; 6]) -> bool {
+        let is_implied = |(rule, _): &(Rule, _)| {
+            rule.call == call
+                && rule
+                    .tests()
+                    .iter()
+                    .all(|test| test.holds(arguments[usize::from(test.argument)] as u32))
+        };
+        SIGNALS.contains(&call.native_name())
+            && (self.promises.is_some() || self.plan.implied.iter().any(is_implied))
+    }
+
+    /// A violation goes to the listener, and so does an allowed call that is `brokered`.
+    pub(crate) fn verdicts(&self, brokered: impl Fn((Syscall, &[Test])) -> bool) -> Verdicts {
+        let mut verdicts = Verdicts::new(NOTIFY);
+        verdicts.hide_newer_calls();
+        let cases = self.cases();
+        let allowed_first = cases.iter().take_while(|(.., is_allowed)| *is_allowed).count();
+        let add = |verdicts: &mut Verdicts, cases: &[Case]| {
+            for (call, tests, is_allowed) in cases {
+                verdicts.add(
+                    *call,
+                    tests,
+                    if *is_allowed && !brokered((*call, tests)) { ALLOW } else { NOTIFY },
+                );
+            }
+        };
+        add(&mut verdicts, &cases[..allowed_first]);
+        if self.promises.as_ref().is_some_and(|promises| !promises.contains(&Pledge::Unix)) {
+            verdicts.add(Syscall::named("socket"), &NSCD_SOCKET, fail(libc::EACCES));
+        }
+        add(&mut verdicts, &cases[allowed_first..]);
+        self.plan
+            .refusals
+            .iter()
+            .for_each(|refusal| verdicts.add(refusal.call, &refusal.tests, fail(refusal.errno)));
+        if self.refuses_opens_softly {
+            // No path is granted for such an open, and a path that is refused gives EACCES.
+            OPENS.iter().for_each(|name| verdicts.add_for_each_abi(name, &[], fail(libc::EACCES)));
+        }
+        verdicts
+    }
+}

@@ -1,0 +1,103 @@
+//! What a sandbox would have refused of a run that was only recorded.
+
+use std::{collections::BTreeSet, path::Path};
+
+use tb_abi::spec::whom;
+use tb_learn::{Observations, accesses, endpoint, is_left_out, landlock::ports};
+use tb_policy::{
+    Access, Endpoint, Host, PathPattern, Variables,
+    event::Operation,
+    filter::{ALLOW, NOTIFY, Verdicts},
+    grant::PathIndex,
+    signature::{Field, Signature, Source},
+};
+
+use crate::{Mechanism, Sandbox, Violation};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Complaint {
+    Call(Violation),
+    Port { program: PathPattern, thread: String, endpoint: Endpoint },
+    Path { program: PathPattern, thread: String, path: PathPattern, access: Access },
+}
+
+/// The registers of an operation, as far as a filter looks at them.
+fn registers(operation: &Operation) -> [u64; 6] {
+    let mut registers = [0; 6];
+    for (&(_, source), value) in Signature::of(operation.call).values.iter().zip(operation.values) {
+        if let Source::Bits(index, _) | Source::Present(index) = source {
+            registers[usize::from(index)] = value.into();
+        }
+    }
+    registers
+}
+
+impl Sandbox<'_> {
+    fn would_stop(&self, verdicts: &Verdicts, operation: &Operation) -> bool {
+        let (call, mut registers) = (operation.call, registers(operation));
+        match verdicts.verdict(call, registers) {
+            NOTIFY if operation.value(Field::Whom) == Some(whom::CALLER) => {
+                // The signal is not recorded, so the most that is implied is assumed.
+                registers[2] = libc::SIGABRT as u64;
+                !self.calls.may_signal_itself(call, registers)
+            }
+            // libc would fall back to the older call, which must then be allowed.
+            verdict if verdict != ALLOW && call.native_name() == "clone3" => {
+                let older =
+                    Operation { call: tb_policy::Syscall::named("clone"), ..operation.clone() };
+                self.would_stop(verdicts, &older)
+            }
+            verdict => {
+                verdict == NOTIFY
+                    || (verdict == tb_policy::filter::fail(libc::EACCES)
+                        && operation.succeeded()
+                        && !is_left_out(operation)
+                        && operation.family().is_none())
+            }
+        }
+    }
+
+    pub fn complaints(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
+        let (verdicts, paths) = (self.calls.verdicts(|_| false), PathIndex::new(&self.paths));
+        let mut complaints = BTreeSet::new();
+        observations.visit(|executable: &Path, thread, operation| {
+            let is_start = thread.is_none() && operation.name().starts_with("execve");
+            let (program, thread) =
+                (|| self.program_name(executable), || thread.unwrap_or("main").to_owned());
+            if !is_start && !operation.through_ring && self.would_stop(&verdicts, operation) {
+                complaints.insert(Complaint::Call(self.violation(executable, thread(), operation)));
+            }
+            if self.mechanism == Mechanism::Seccomp || is_left_out(operation) {
+                return;
+            }
+            for (path, access) in accesses(operation).filter(|_| operation.succeeded()) {
+                let is_enforced = |kind: &&Access| {
+                    !matches!(kind, Access::Stat | Access::Attributes | Access::Connect)
+                };
+                let refused = access
+                    .iter()
+                    .filter(is_enforced)
+                    .filter(|&&kind| !paths.covers(&Variables::default().generalise(path), kind));
+                let path = self.variables.generalise(path);
+                complaints.extend(refused.map(|&access| Complaint::Path {
+                    program: program(),
+                    thread: thread(),
+                    path: path.clone(),
+                    access,
+                }));
+            }
+            if let Some(endpoint) =
+                endpoint(operation, false).filter(|_| self.mechanism != Mechanism::Pledge)
+                && let Host::Tcp(_, Some(port)) = endpoint.host
+                && ports(&self.tree, endpoint.direction).is_some_and(|ports| !ports.contains(&port))
+            {
+                complaints.insert(Complaint::Port {
+                    program: program(),
+                    thread: thread(),
+                    endpoint,
+                });
+            }
+        });
+        complaints
+    }
+}

@@ -1,0 +1,142 @@
+//! Decides the calls that a sandbox's filter sends to the listener.
+
+use std::{fs, path::Path};
+
+use tb_learn::{
+    pledge::{self, Need},
+    thread_row,
+};
+use tb_policy::{
+    PathPattern, Pledge, Rule,
+    event::Operation,
+    filter::{ALLOW, Verdicts},
+    text::escape,
+};
+use tb_supervisor::{Call, Observer, Verdict, proc::TaskStatus};
+use tb_trace::rootless::Inspector;
+
+use crate::{Reporter, Sandbox, broker::Broker};
+
+/// A call that a sandbox does not allow.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Violation {
+    pub program: PathPattern,
+    /// As the policy names it.
+    pub thread: String,
+    pub rule: Rule,
+    /// With `--as pledge`, the promises that would allow it, which are none if none would.
+    pub promises: Option<Vec<Pledge>>,
+}
+
+impl Sandbox<'_> {
+    /// The policy's name for an executable, which may be another build of the one that was launched.
+    pub(crate) fn program_name(&self, executable: &Path) -> PathPattern {
+        let own = self.variables.generalise(executable);
+        let known = self.policy.programs.keys().find(|known| known.covers(&own));
+        known
+            .or(self
+                .policy
+                .launched
+                .first()
+                .filter(|_| self.command.contains(&executable.to_owned())))
+            .cloned()
+            .unwrap_or(own)
+    }
+
+    pub(crate) fn violation(
+        &self,
+        executable: &Path,
+        thread: String,
+        operation: &Operation,
+    ) -> Violation {
+        let promises = self.calls.promises.as_ref().map(|held| match pledge::need(operation) {
+            Need::All(all) => {
+                all.iter().copied().filter(|promise| !held.contains(promise)).collect()
+            }
+            Need::Any(any) => any[..1].to_vec(),
+            Need::Never => Vec::new(),
+        });
+        Violation {
+            program: self.program_name(executable),
+            thread,
+            rule: Rule::of(operation),
+            promises,
+        }
+    }
+}
+
+pub(crate) struct Guard<'a> {
+    sandbox: &'a Sandbox<'a>,
+    /// What calls would get if there were no broker.
+    unbrokered: Verdicts,
+    broker: Broker<'a>,
+    inspector: Inspector,
+    reporter: &'a mut dyn Reporter,
+}
+
+impl<'a> Guard<'a> {
+    pub(crate) fn new(
+        sandbox: &'a Sandbox,
+        broker: Broker<'a>,
+        reporter: &'a mut dyn Reporter,
+    ) -> Self {
+        Self {
+            sandbox,
+            unbrokered: sandbox.calls.verdicts(|_| false),
+            broker,
+            inspector: Inspector::default(),
+            reporter,
+        }
+    }
+
+    fn report(&mut self, call: &Call, status: &TaskStatus, operation: &Operation) {
+        let executable = fs::read_link(format!("/proc/{}/exe", call.task)).unwrap_or_default();
+        let name = |task| {
+            fs::read(format!("/proc/{task}/comm")).unwrap_or_default().trim_ascii_end().to_vec()
+        };
+        let (process, own) = (status.number("Tgid").unwrap_or(call.task), name(call.task));
+        let program = self.sandbox.policy.programs.get(&self.sandbox.program_name(&executable));
+        let is_listed = program.is_some_and(|program| program.threads.contains_key(&escape(&own)));
+        // A name that the first thread has too was only inherited, unless the policy knows it.
+        let given = (is_listed || own != name(process)).then_some(&own[..]);
+        let is_forked = status.number("PPid").is_some_and(|parent| {
+            fs::read_link(format!("/proc/{parent}/exe")).is_ok_and(|theirs| theirs == executable)
+        });
+        let thread = thread_row(given, process == call.task, is_forked);
+        self.reporter.violation(self.sandbox.violation(&executable, thread, operation));
+    }
+}
+
+impl Observer for Guard<'_> {
+    fn intercepted(&mut self, call: &Call) -> Verdict {
+        let (operation, link_text) = self.inspector.inspect(call);
+        if self.unbrokered.verdict(call.syscall, call.arguments) == ALLOW {
+            let verdict = self.broker.serve(call, &operation, &link_text);
+            if let Verdict::Done = verdict {
+                self.inspector.refresh();
+            }
+            return verdict;
+        }
+        let status = TaskStatus::of(call.task);
+        let is_itself = ["NStgid", "NSpid"]
+            .iter()
+            .any(|id| status.number(id) == Some(call.arguments[0] as u32));
+        if is_itself && self.sandbox.calls.may_signal_itself(call.syscall, call.arguments) {
+            return Verdict::Continue;
+        }
+        self.report(call, &status, &operation);
+        Verdict::Kill
+    }
+
+    fn intercepted_launch(&mut self, _call: &Call) -> Verdict {
+        Verdict::Continue
+    }
+
+    fn tick(&mut self) {
+        self.inspector.refresh();
+    }
+
+    fn outlived(&mut self, processes: usize) {
+        self.reporter.outlived(processes);
+    }
+}

@@ -1,0 +1,77 @@
+//! Code with which a program pledges and unveils on OpenBSD.
+
+use std::collections::BTreeSet;
+
+use tb_learn::unveil::{Unveils, unveils};
+use tb_policy::{
+    PathPattern, Pledge,
+    text::{Printable, unescape},
+};
+
+use crate::{
+    Export, Language, Subject,
+    code::{c_string, rust_bytes},
+};
+
+fn string(promises: &BTreeSet<Pledge>) -> String {
+    promises.iter().map(|promise| promise.word()).collect::<Vec<_>>().join(" ")
+}
+
+fn line(path: &PathPattern, letters: &str, language: Language) -> String {
+    let text = path.as_str();
+    let (is_in_home, rest) = text.strip_prefix("$HOME").map_or((false, text), |rest| (true, rest));
+    let bytes =
+        unescape(&rest.strip_prefix("$CWD").map_or(rest.to_owned(), |rest| format!(".{rest}")))
+            .unwrap_or_default();
+    match language {
+        Language::C => {
+            format!("        {{{}, {}, \"{letters}\"}},\n", u8::from(is_in_home), c_string(&bytes))
+        }
+        Language::Rust => {
+            format!("        ({is_in_home}, {}, c\"{letters}\"),\n", rust_bytes(&bytes))
+        }
+    }
+}
+
+pub(crate) fn code(mut subject: Subject, language: Language) -> Export {
+    let program = subject.program.clone();
+    let Unveils { entries, widened, left_out } = unveils(&program);
+    for call in &program.beyond_pledge {
+        subject.note(format!("no promise allows {call}, so a port must do without it"));
+    }
+    widened.iter().for_each(|path| {
+        subject.note(format!(
+            "all of {path} is unveiled, as unveil has no patterns and holds 128 names"
+        ))
+    });
+    left_out.iter().for_each(|path| subject.note(format!("{path} is not unveiled")));
+
+    let mut paths: String =
+        entries.iter().map(|(path, letters)| line(path, letters, language)).collect();
+    if paths.is_empty() {
+        // Until something is unveiled, everything is visible.
+        paths = line(&PathPattern::from_spelling("/"), "", language);
+    }
+    let ends =
+        program.start_up_ends.iter().map(|end| Printable(end).to_string()).collect::<Vec<_>>();
+    let when = match ends.is_empty() {
+        true => {
+            "The program was not seen to finish starting up, so this narrows nothing".to_owned()
+        }
+        false => {
+            format!("Call this once start-up is over: before the first {}", ends.join(", or "))
+        }
+    };
+    let template = if language == Language::C {
+        include_str!("templates/pledge.c")
+    } else {
+        include_str!("templates/pledge.rs.in")
+    };
+    // The program's own text goes in last, and each part once, so that none is taken for a marker.
+    let template = template
+        .replace("@PROMISES@", &string(&program.pledge))
+        .replace("@NARROWED@", &string(&program.narrowed_pledge()));
+    let (before, after) = template.split_once("        @PATHS@\n").unwrap_or_default();
+    let text = subject.heading("//") + before + &paths + &after.replace("@WHEN@", &when);
+    subject.finish(text)
+}

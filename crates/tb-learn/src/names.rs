@@ -1,0 +1,104 @@
+//! The parts of file names that differ from run to run.
+
+/// `mkstemp` ends a name with this many random characters, and others with up to `LONGEST`.
+const SHORTEST: usize = 6;
+const LONGEST: usize = 10;
+/// Python's.
+const MEDIUM: usize = 8;
+const HASH_DIGITS: usize = 16;
+
+fn is_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_'
+}
+
+fn runs(name: &str, of: fn(u8) -> bool) -> impl DoubleEndedIterator<Item = &str> {
+    // Every cut is next to an ASCII character.
+    let chunks = name.as_bytes().chunk_by(move |&a, &b| of(a) == of(b));
+    chunks.map(|chunk| str::from_utf8(chunk).unwrap_or_default())
+}
+
+fn is_hash(run: &str) -> bool {
+    run.len() >= HASH_DIGITS && run.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Whether a directory is one of many that a hash picks between, as in `.git/objects`.
+pub(crate) fn is_hashed(name: &str) -> bool {
+    (name.len() == 2
+        && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+        && !matches!(name, "db" | "de" | "ca" | "cd"))
+        || is_hash(name)
+}
+
+pub(crate) fn looks_random(name: &str) -> bool {
+    let mixes = |run: &str| {
+        [u8::is_ascii_digit, u8::is_ascii_uppercase]
+            .iter()
+            .any(|class| run.as_bytes()[1..].iter().any(class))
+    };
+    runs(name, is_word).any(|run| run.len() >= SHORTEST && is_word(run.as_bytes()[0]) && mixes(run))
+}
+
+/// Puts `*` for the random part of a name that is known to have one. It goes by length alone, so
+/// that a part which happens to look like a word goes too.
+pub(crate) fn without_random_part(name: &str) -> String {
+    let mut parts: Vec<String> = runs(name, is_word).map(str::to_owned).collect();
+    let is_alone = parts.len() == 1;
+    let is_long_word = |part: &&mut String| part.len() >= SHORTEST && is_word(part.as_bytes()[0]);
+    let Some((index, part)) =
+        parts.iter_mut().enumerate().rev().find(|(_, part)| is_long_word(part))
+    else {
+        return without_numbers(name);
+    };
+    let kept = match part.len() {
+        _ if is_hash(part) => 0,
+        MEDIUM if index > 0 => 0,
+        LONGEST => 0,
+        length if length < LONGEST => length - SHORTEST,
+        length => part
+            .find(|character: char| character.is_ascii_digit())
+            .filter(|&at| part[at..].bytes().all(|byte| byte.is_ascii_digit()))
+            .unwrap_or(length)
+            .min(length - MEDIUM),
+    };
+    // A bare `*` would stand for the whole directory.
+    if kept > 0 || !is_alone {
+        part.replace_range(kept.., "*");
+    }
+    parts.concat()
+}
+
+/// Puts `*` for the numbers and hashes in a short-lived file's name.
+pub(crate) fn without_numbers(name: &str) -> String {
+    let unhashed =
+        runs(name, is_word).map(|run| if is_hash(run) { "*" } else { run }).collect::<String>();
+    let is_number = |run: &str| run.len() > 1 && run.as_bytes()[0].is_ascii_digit();
+    let general: String = runs(&unhashed, |byte| byte.is_ascii_digit())
+        .map(|run| if is_number(run) { "*" } else { run })
+        .collect();
+    if general == "*" || name.contains('\\') { name.to_owned() } else { general }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn random_names_of_one_maker_come_out_the_same() {
+        let mut random = fastrand::Rng::with_seed(10);
+        for (before, length, after, general) in [
+            ("cc", 6, ".s", "cc*.s"),
+            ("sed", 6, "", "sed*"),
+            ("tmp.", 10, "", "tmp.*"),
+            ("tmp", 8, "", "tmp*"),
+            (".history.", 6, "", ".history.*"),
+            ("app-", 8, ".json", "app-*.json"),
+        ] {
+            for _ in 0..500 {
+                let part: String = (0..length).map(|_| random.alphanumeric()).collect();
+                assert_eq!(without_random_part(&format!("{before}{part}{after}")), general);
+            }
+        }
+        assert_eq!(without_numbers("temp-1673.rdb"), "temp-*.rdb");
+        assert_eq!(without_random_part("index.lock"), "index.lock");
+    }
+}

@@ -1,0 +1,53 @@
+//! Files that no grant may take in unless the program itself used them.
+
+use std::path::{Path, PathBuf};
+
+use crate::Variables;
+
+const SYSTEM: &[&str] = &[
+    "/boot",
+    "/dev/mem",
+    "/etc/gshadow",
+    "/etc/letsencrypt",
+    "/etc/shadow",
+    "/etc/ssh",
+    "/etc/ssl/private",
+    "/etc/sudoers",
+    "/proc/kcore",
+    "/run/credentials",
+    "/run/secrets",
+];
+
+const IN_HOME: &[&str] = &[
+    ".aws",
+    ".azure",
+    ".bash_history",
+    ".cargo/credentials.toml",
+    ".config/gcloud",
+    ".config/gh",
+    ".config/google-chrome",
+    ".docker/config.json",
+    ".git-credentials",
+    ".gnupg",
+    ".kube",
+    ".local/share/keyrings",
+    ".mozilla",
+    ".netrc",
+    ".npmrc",
+    ".password-store",
+    ".pgpass",
+    ".pypirc",
+    ".ssh",
+];
+
+impl Variables {
+    /// The secrets that are in `path`, or that it is or is in.
+    pub fn secrets_around(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
+        let others = path.starts_with("/home").then(|| path.iter().take(3).collect::<PathBuf>());
+        let homes = self.home.clone().into_iter().chain(others).chain([PathBuf::from("/root")]);
+        let homes = homes.filter(move |home| home.starts_with(path) || path.starts_with(home));
+        let personal = homes.flat_map(|home| IN_HOME.iter().map(move |name| home.join(name)));
+        let all = SYSTEM.iter().map(PathBuf::from).chain(personal);
+        all.filter(move |secret| secret.starts_with(path) || path.starts_with(secret))
+    }
+}

@@ -1,0 +1,44 @@
+//! `tb export`.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{Result, ensure};
+use tb_export::{Format, Language, Request};
+use tb_supervisor::Invoker;
+
+use crate::{
+    cli::{Export, ExportFormat, Lang},
+    store,
+    terminal::say,
+};
+
+pub(crate) fn run(arguments: &Export) -> Result<()> {
+    let format = match arguments.format {
+        ExportFormat::Oci => Format::Oci,
+        ExportFormat::Kubernetes => Format::Kubernetes,
+        ExportFormat::Systemd => Format::Systemd,
+        ExportFormat::Bpf => Format::Bpf,
+        ExportFormat::Firecracker => Format::Firecracker,
+        ExportFormat::Landlock => Format::Landlock,
+        ExportFormat::Seccomp => Format::Seccomp,
+        ExportFormat::Pledge => Format::Pledge,
+        ExportFormat::Capsicum => Format::Capsicum,
+    };
+    ensure!(
+        format != Format::Bpf || !io::stdout().is_terminal(),
+        "this format is binary; send it to a file: tb export bpf > filter.bpf"
+    );
+    let (policy, _) = store::read_usable(&arguments.policy.path, format.is_from_outside())?;
+    let export = tb_export::export(&Request {
+        policy: &policy,
+        format,
+        program: arguments.program.as_deref(),
+        language: arguments
+            .lang
+            .map(|lang| if lang == Lang::C { Language::C } else { Language::Rust }),
+        variables: &Invoker::variables(Invoker::find()?.as_ref()),
+        look_up: &|path| path.metadata().ok().map(|metadata| metadata.is_dir()),
+    })?;
+    export.notes.iter().for_each(|note| say(format_args!("note: {note}")));
+    Ok(io::stdout().write_all(&export.bytes)?)
+}
