@@ -36,9 +36,9 @@ pub(crate) fn pledge_line(out: &mut dyn Write, program: &Program) -> io::Result<
         let ends: Vec<&str> = program.start_up_ends.iter().map(String::as_str).collect();
         writeln!(
             out,
-            "  pledge \"{}\"  {DIM}from the first {}{DIM:#}",
+            "  pledge \"{}\"  {DIM}{}{DIM:#}",
             joined(narrowed),
-            Printable(ends.join(", or "))
+            Printable(ends.join(", and "))
         )?;
     }
     if program.beyond_pledge.is_empty() {

@@ -1,5 +1,8 @@
 //! End-to-end tests of the `tb` binary. They need root, to load eBPF programs and to be other users.
 
+mod bsd;
+mod enforcing;
+mod exports;
 mod files;
 mod policies;
 mod process;

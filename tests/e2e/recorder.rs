@@ -97,10 +97,11 @@ fn lost_paths_make_a_recording_incomplete_and_lose_no_syscall() {
 }
 
 fn short_lived_children_are_all_seen(scratch: Scratch) {
-    (0..500).for_each(|number| scratch.write(&format!("files/{number}"), ""));
+    // They are in $HOME, which is never folded.
+    (0..500).for_each(|number| scratch.write(&format!("home/{number}"), ""));
     let report = scratch.learn(&[&fixture("children")]);
     for number in 0..500 {
-        assert_eq!(report.launched().access(&format!("$CWD/files/{number}")), "read");
+        assert_eq!(report.launched().access(&format!("$HOME/{number}")), "read");
     }
 }
 
@@ -157,7 +158,7 @@ fn a_path_in_an_untouched_page_is_read(scratch: Scratch) {
     scratch.write("second", "made");
     let report = scratch.learn(&[&fixture("cold_path")]);
     assert_eq!(report.launched().access("$CWD/input.txt"), "read");
-    assert_eq!(report.launched().access("$CWD/made"), "create");
+    assert_eq!(report.launched().access("$CWD/*"), "create");
 }
 
 fn a_call_that_the_program_denies_itself_is_shown(scratch: Scratch) {
@@ -179,8 +180,9 @@ fn io_uring_is_absent_unless_allowed_and_never_a_silent_gap(scratch: Scratch) {
 
 fn a_link_that_the_program_made_and_removed_is_resolved(scratch: Scratch) {
     scratch.write("real/keep", "");
-    let report = scratch.learn(&[&fixture("vanishing_link"), "real"]);
-    assert_eq!(report.launched().access("$CWD/real/made"), "create");
+    scratch.write("links/keep", "");
+    let report = scratch.learn(&[&fixture("vanishing_link"), "../real"]);
+    assert_eq!(report.launched().access("$CWD/real/*"), "create");
 }
 
 fn other_processes_are_not_recorded(scratch: Scratch) {

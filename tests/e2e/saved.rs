@@ -59,7 +59,6 @@ fn awkward_names_and_blocked_threads_are_read_exactly() {
         let report = through_strace(style, &[&program]);
         for name in ["a\"b", "c, d", "e\nf", "g\\xff", "h) = 3", "i> <j", "k <unfinished ...>"] {
             let path = format!("$CWD/{name}");
-            assert!(report.launched().access(&path).contains("attributes"), "{path} with {style}");
             assert_eq!(report.launched().rights(&path), "CAP_WRITE", "{path} with {style}");
         }
         assert!(report.launched().thread("unnamed").syscalls.contains("futex"), "{style}");

@@ -185,6 +185,7 @@ pub(crate) struct Program {
     pub(crate) syscalls: BTreeSet<String>,
     pub(crate) implied_syscalls: BTreeSet<String>,
     pub(crate) pledge: Vec<String>,
+    pub(crate) pledge_after_start_up: Vec<String>,
     pub(crate) network: Vec<String>,
     pub(crate) paths: Vec<PathEntry>,
     pub(crate) descriptors: Vec<Descriptor>,
@@ -236,7 +237,7 @@ impl Program {
         self.threads.iter().map(|thread| row(thread).trim_end().to_owned()).collect()
     }
 
-    /// The access that is listed for exactly this path.
+    /// The access that is listed for exactly this pattern.
     pub(crate) fn access(&self, path: &str) -> String {
         let found = self.paths.iter().find(|entry| entry.path == path);
         found.map_or(String::new(), |entry| entry.access.join(" "))

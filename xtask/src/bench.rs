@@ -15,6 +15,12 @@ const WORKLOADS: [(&str, &str, u32, u32); 4] = [
     ("fork-heavy", "process", 100, 5),
     ("many-threaded", "call", 40, 2),
 ];
+const ENFORCED: [(&str, &str); 4] = [
+    ("start-up (`true`)", "true"),
+    ("tar of /usr/include", "tar cf out/include.tar -C /usr include"),
+    ("untar of the same", "tar xf include.tar -C out"),
+    ("`make -j2` of the fixtures", "make -s -j2 -C build OUT=../out"),
+];
 /// 10,000 calls each.
 const LONG_RUN_BATCHES: &str = "10000";
 
@@ -133,6 +139,36 @@ impl Bench<'_> {
         Ok(())
     }
 
+    /// Times commands bare and under the policy that they are first learned with.
+    fn enforcement(&self) -> Result<()> {
+        let Self { shell, tb, .. } = self;
+        let fixtures = root().join("fixtures");
+        cmd!(shell, "sh -c 'mkdir -p build out && tar cf include.tar -C /usr include && cp $0/*.[ch] $0/Makefile build' {fixtures}").quiet().run()?;
+        println!("\n| Command | Bare | Under `tb run` | Added |\n|---|---|---|---|");
+        for (name, command) in ENFORCED {
+            let timed = |wrapper: &[&str]| {
+                cmd!(shell, "sh -c 'rm -rf out/* && sync'").quiet().run()?;
+                seconds(cmd!(shell, "env {wrapper...}").args(command.split(' ')).ignore_stderr())
+            };
+            let tb = tb.to_string_lossy();
+            timed(&[&tb, "learn", "--replace", "--as-root", "--"])?;
+            let mut best = [f64::INFINITY; 2];
+            for _ in 0..3 * self.rounds {
+                best = [
+                    best[0].min(timed(&[])?),
+                    best[1].min(timed(&[&tb, "run", "--as-root", "--"])?),
+                ];
+            }
+            let [bare, enforced] = best.map(|time| time * 1e3);
+            println!(
+                "| {name} | {bare:.1} ms | {enforced:.1} ms | {:.1} ms, {:.1}% |",
+                enforced - bare,
+                (enforced / bare - 1.0) * 100.0
+            );
+        }
+        Ok(())
+    }
+
     fn memory(&self, workloads: &str) -> Result<()> {
         let Self { shell, tb, .. } = self;
         cmd!(shell, "/usr/bin/time -o peak -f %M {tb} learn --replace --as-root -- {workloads} call-heavy {LONG_RUN_BATCHES}")
@@ -144,7 +180,7 @@ impl Bench<'_> {
     }
 }
 
-pub(crate) fn run(shell: &Shell, rounds: u32) -> Result<()> {
+pub(crate) fn run(shell: &Shell, rounds: u32, only_enforcement: bool) -> Result<()> {
     ensure!(setup::as_root(shell)?.is_none(), "the benchmark loads eBPF programs; run it as root");
     setup::packages(shell)?;
     cmd!(shell, "cargo build -q --locked --release").run()?;
@@ -152,8 +188,11 @@ pub(crate) fn run(shell: &Shell, rounds: u32) -> Result<()> {
     let scratch = shell.create_temp_dir()?;
     let _inside = shell.push_dir(scratch.path());
     let bench = Bench { shell, tb: &target_directory().join("release/tb"), rounds };
-    bench.workloads(&workloads)?;
-    bench.start_up()?;
-    bench.logs(&workloads)?;
-    bench.memory(&workloads)
+    if !only_enforcement {
+        bench.workloads(&workloads)?;
+        bench.start_up()?;
+        bench.logs(&workloads)?;
+        bench.memory(&workloads)?;
+    }
+    bench.enforcement()
 }

@@ -10,7 +10,7 @@ use crate::{build_fixtures, root, setup};
 pub(crate) const SERIES: [&str; 2] = ["6.1", "6.12"];
 const MODULES: [&str; 3] = ["virtio_pci", "9pnet_virtio", "9p"];
 const STATUS: &str = "guest status:";
-const WITHOUT_BPF_LSM: &str = "lsm=landlock,yama";
+const WITHOUT_BPF_LSM: &str = "lsm=yama";
 
 /// A directory with the kernel as `vmlinuz`, and the modules to load, in order, in `modules`.
 pub(crate) fn kernel(shell: &Shell, series: &str) -> Result<PathBuf> {

@@ -37,6 +37,9 @@ enum Task {
         /// How many times to run each; the best run counts
         #[arg(long, default_value_t = 7)]
         rounds: u32,
+        /// Time only `tb run`
+        #[arg(long)]
+        enforcement: bool,
     },
 }
 
@@ -65,6 +68,6 @@ fn main() -> Result<()> {
         Task::Guest { kernel, command } => {
             guest::run(&shell, kernel.as_deref(), command.as_deref())
         }
-        Task::Bench { rounds } => bench::run(&shell, rounds),
+        Task::Bench { rounds, enforcement } => bench::run(&shell, rounds, enforcement),
     }
 }

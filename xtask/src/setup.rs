@@ -17,6 +17,15 @@ const PACKAGES: &[(&str, &str)] = &[
     ("/usr/sbin/nginx", "nginx-light"),
     ("/usr/bin/time", "time"),
     ("/usr/sbin/bpftool", "bpftool"),
+    ("/usr/sbin/runc", "runc"),
+    ("/usr/include/seccomp.h", "libseccomp-dev"),
+    ("/bin/kill", "procps"),
+    ("bwrap", "bubblewrap"),
+    ("nc.openbsd", "netcat-openbsd"),
+    ("/usr/bin/node", "nodejs"),
+    ("/usr/bin/sqlite3", "sqlite3"),
+    ("shasum", "perl"),
+    ("systemd-analyze", "systemd"),
     ("bpftrace", "bpftrace"),
     ("cpio", "cpio"),
     ("gcc", "build-essential"),
@@ -69,12 +78,12 @@ pub(crate) fn packages(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// The directory that holds ruff and mypy.
+/// The directory that holds ruff, mypy and zig.
 pub(crate) fn python_tools(shell: &Shell) -> Result<PathBuf> {
     let environment = cache()?.join("python");
-    if !environment.join("bin/mypy").exists() {
+    if !environment.join("bin/python-zig").exists() {
         cmd!(shell, "python3 -m venv --clear {environment}").run()?;
-        cmd!(shell, "{environment}/bin/pip install -q ruff mypy").run()?;
+        cmd!(shell, "{environment}/bin/pip install -q ruff mypy ziglang").run()?;
     }
     Ok(environment.join("bin"))
 }

@@ -17,7 +17,8 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     probes::lint(shell)?;
     probes::build(shell, true)?;
 
-    let mut tests = cmd!(shell, "cargo test --locked --workspace --no-fail-fast");
+    let mut tests = cmd!(shell, "cargo test --locked --workspace --no-fail-fast")
+        .env("TB_ZIG", python.join("python-zig"));
     if let Some(sudo) = setup::as_root(shell)? {
         // Loading eBPF needs root. Building does not.
         let runner = format!("{sudo} --preserve-env --preserve-env=PATH");

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tb_learn::{pledge, seccomp::Plan};
 use tb_policy::{
-    Pledge, Program, Rule, Syscall,
+    Access, Pledge, Program, Rule, Syscall,
     filter::{ALLOW, NOTIFY, Test, Verdicts, fail},
     grant::allows,
 };
@@ -52,6 +52,11 @@ impl Calls {
                 "openat(O_RDONLY) newfstatat access getdents64",
                 "libc reads its own files, which Landlock limits",
             );
+        }
+        if promises.is_some()
+            && tree.runtime.paths.values().any(|held| held.contains(&Access::Write))
+        {
+            plan.imply("openat(O_RDWR)", "libc names threads through /proc, which Landlock limits");
         }
         Self { plan, promises, refuses_opens_softly: mechanism == Mechanism::SeccompAndLandlock }
     }

@@ -2,10 +2,7 @@
 
 use std::{
     fs::{self, File},
-    os::{
-        fd::{OwnedFd, RawFd},
-        unix::fs::OpenOptionsExt,
-    },
+    os::fd::{OwnedFd, RawFd},
     path::{Path, PathBuf},
 };
 
@@ -13,8 +10,9 @@ use landlock::{
     AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, NetPort, PathBeneath, RulesetAttr,
     RulesetCreated, RulesetCreatedAttr,
 };
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 use tb_learn::landlock::{RIGHTS, Scope, TRUNCATE, ports, rights};
-use tb_policy::{Direction, PathPattern, Paths, Pledge, Rule, Variables};
+use tb_policy::{Access, Direction, PathPattern, Paths, Pledge, Rule, Variables, grant::PathIndex};
 use tb_supervisor::Task;
 use tb_trace::rootless::as_seen_by;
 
@@ -131,6 +129,24 @@ impl Ruleset {
         process: Task,
         variables: &Variables,
     ) -> Result<(), Error> {
+        let index = PathIndex::new(paths);
+        let is_near_secret = |path: &Path| variables.secrets_around(path).next().is_some();
+        let open = |path: &Path| {
+            let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
+            match openat2(AT_FDCWD, path, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS)) {
+                // A link is followed unless it leads to a secret, or an earlier run could have planted it.
+                Err(nix::Error::ELOOP) => {
+                    let can_be_made = |part: &Path| {
+                        index.covers(&Variables::default().generalise(part), Access::Create)
+                    };
+                    let real = path.canonicalize().ok().filter(|real| {
+                        !is_near_secret(real) && !path.ancestors().any(can_be_made)
+                    })?;
+                    openat2(AT_FDCWD, &real, how).ok().map(File::from)
+                }
+                opened => opened.ok().map(File::from),
+            }
+        };
         for (pattern, access) in paths {
             let tree = pattern.tree();
             let named = tree.as_ref().unwrap_or(pattern);
@@ -139,16 +155,10 @@ impl Ruleset {
             if is_starred && named.as_str().starts_with("/proc/") {
                 continue;
             }
-            let is_secret =
-                |path: &Path| is_starred && variables.secrets_around(path).next().is_some();
-            for path in matches(named).into_iter().filter(|path| !is_secret(path)) {
-                let Ok(file) = File::options()
-                    .read(true)
-                    .custom_flags(libc::O_PATH)
-                    .open(as_seen_by(&path, process, process))
-                else {
-                    continue;
-                };
+            for path in
+                matches(named).into_iter().filter(|path| !is_starred || !is_near_secret(path))
+            {
+                let Some(file) = open(&as_seen_by(&path, process, process)) else { continue };
                 let scope = match file.metadata().is_ok_and(|metadata| metadata.is_dir()) {
                     false => Scope::File,
                     true if tree.is_some() => Scope::Tree,
@@ -156,21 +166,11 @@ impl Ruleset {
                 };
                 let rights =
                     BitFlags::<AccessFs>::from_bits_truncate(rights(access, scope) & self.handled);
-                // The kernel has no rules for pipes and sockets, which need none.
-                if !rights.is_empty()
-                    && file.metadata().is_ok_and(|metadata| !is_detached(&metadata, &path))
-                {
+                if !rights.is_empty() {
                     (&mut self.rules).add_rule(PathBeneath::new(file, rights))?;
                 }
             }
         }
         Ok(())
     }
-}
-
-/// Whether a path is one of the kernel's links to something that is in no directory.
-fn is_detached(metadata: &fs::Metadata, path: &Path) -> bool {
-    !metadata.is_dir()
-        && (path.starts_with("/proc") || path.starts_with("/dev"))
-        && path.is_symlink()
 }

@@ -3,6 +3,7 @@
 use std::{fs, path::Path};
 
 use tb_learn::{
+    is_left_out,
     pledge::{self, Need},
     thread_row,
 };
@@ -29,18 +30,10 @@ pub struct Violation {
 }
 
 impl Sandbox<'_> {
-    /// The policy's name for an executable, which may be another build of the one that was launched.
+    /// The policy's name for an executable.
     pub(crate) fn program_name(&self, executable: &Path) -> PathPattern {
         let own = self.variables.generalise(executable);
-        let known = self.policy.programs.keys().find(|known| known.covers(&own));
-        known
-            .or(self
-                .policy
-                .launched
-                .first()
-                .filter(|_| self.command.contains(&executable.to_owned())))
-            .cloned()
-            .unwrap_or(own)
+        self.policy.programs.keys().find(|known| known.covers(&own)).cloned().unwrap_or(own)
     }
 
     pub(crate) fn violation(
@@ -116,6 +109,9 @@ impl Observer for Guard<'_> {
                 self.inspector.refresh();
             }
             return verdict;
+        }
+        if is_left_out(&operation) {
+            return Verdict::Fail(libc::EACCES);
         }
         let status = TaskStatus::of(call.task);
         let is_itself = ["NStgid", "NSpid"]

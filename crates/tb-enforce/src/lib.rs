@@ -62,33 +62,23 @@ pub struct Sandbox<'a> {
     /// With their variables put in.
     paths: Paths,
     calls: Calls,
-    /// The files that starting the command takes.
-    command: Vec<PathBuf>,
 }
 
 impl<'a> Sandbox<'a> {
     pub fn new(policy: &'a Policy, mechanism: Mechanism, launch: &Launch) -> Result<Self, Error> {
         let (tree, variables) = (policy.tree(), launch.variables());
-        let (mut paths, command) = (Paths::new(), command_files(launch));
+        let mut paths = Paths::new();
         if mechanism != Mechanism::Seccomp {
             paths = landlock::expand(&tree, &variables, |secret| secret.exists())?;
             // The command may be another build of the program, and somewhere else.
-            for file in &command {
+            for file in &command_files(launch) {
                 paths
                     .entry(Variables::default().generalise(file))
                     .or_default()
                     .insert(Access::Execute);
             }
         }
-        Ok(Self {
-            calls: Calls::new(&tree, mechanism),
-            policy,
-            tree,
-            mechanism,
-            variables,
-            paths,
-            command,
-        })
+        Ok(Self { calls: Calls::new(&tree, mechanism), policy, tree, mechanism, variables, paths })
     }
 
     /// Whether a process other than the first may need a path in `/proc/self`, for which a Landlock

@@ -7,7 +7,7 @@ use tb_policy::{Right, RightKind, event::Stream, text::Printable};
 
 use crate::{Export, Subject, code::slug};
 
-const INCLUDES: &str = "#include <sys/capsicum.h>\n#include <sys/filio.h>\n#include <sys/ioctl.h>\n#include <errno.h>\n#include <stddef.h>\n#include <unistd.h>\n";
+const INCLUDES: &str = "#include <sys/capsicum.h>\n#include <sys/filio.h>\n#include <sys/ioctl.h>\n#include <errno.h>\n#include <stddef.h>\n#include <termios.h>\n#include <unistd.h>\n";
 
 fn limiter(function: &str, name: &str, held: &BTreeSet<Right>) -> String {
     let words = |kind: RightKind| kind.among(held).map(Right::word).collect::<Vec<_>>();

@@ -42,7 +42,7 @@ pub(crate) fn config(mut subject: Subject, request: &Request) -> Result<Export, 
             (0, _) if !comes_and_goes => {}
             // In this format, `$` starts a variable.
             (rights, Some(path)) => {
-                drop(by_rights.entry(rights).or_default().insert(path.replace('$', "$$")))
+                by_rights.entry(rights).or_default().insert(path.replace('$', "$$"));
             }
             (_, None) => subject.note(format!(
                 "{pattern} is left out: no rule can be bound to it, and only `tb run` can serve it"

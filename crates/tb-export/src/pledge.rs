@@ -55,11 +55,9 @@ pub(crate) fn code(mut subject: Subject, language: Language) -> Export {
     let ends =
         program.start_up_ends.iter().map(|end| Printable(end).to_string()).collect::<Vec<_>>();
     let when = match ends.is_empty() {
-        true => {
-            "The program was not seen to finish starting up, so this narrows nothing".to_owned()
-        }
+        true => "Every promise was needed to the end, so this narrows nothing".to_owned(),
         false => {
-            format!("Call this once start-up is over: before the first {}", ends.join(", or "))
+            format!("Call this once start-up is over: {}", ends.join(", and "))
         }
     };
     let template = if language == Language::C {

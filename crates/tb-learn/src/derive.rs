@@ -19,7 +19,7 @@ use crate::{
     pledge::{self, Need},
     runtime::{Runtime, is_left_out, is_on_unix_socket},
     spelling::Speller,
-    start_up::{self, Step},
+    start_up::{self, Point, Step},
     threadbox,
 };
 
@@ -67,7 +67,7 @@ fn installs_filter(operation: &Operation) -> bool {
         }
 }
 
-fn pledge_need((operation, _, behaviour): &Step) -> Need {
+fn pledge_need(Step { operation, behaviour, .. }: &Step) -> Need {
     match behaviour {
         Some(behaviour) => Need::All(behaviour.pledge),
         // What a call that has yet to connect needs depends on an address that comes later.
@@ -91,11 +91,13 @@ impl<'a> Builder<'a> {
         for operation in operations(seen).filter(|operation| !is_refused_io_uring(operation)) {
             self.program.runtime.syscalls.insert(Rule::of(operation));
             self.program.network.extend(network::endpoint(operation, self.chosen_ports));
-            self.runtime_paths.add(operation);
+            if !is_left_out(operation) {
+                self.runtime_paths.add(operation);
+            }
         }
     }
 
-    fn add_thread(&mut self, name: String, seen: &'a Seen) {
+    fn add_thread(&mut self, name: String, seen: &'a Seen, is_ordered: bool) {
         let mut thread = Thread::default();
         let socket_behaviour = self.runtime.socket_behaviour(operations(seen));
         for (operation, &tally) in
@@ -110,20 +112,20 @@ impl<'a> Builder<'a> {
             if behaviour.is_none_or(|known| !known.is_exempt) {
                 thread.threadbox.extend(Promise::each(threadbox::needs(operation)));
             }
-            self.steps.push((operation, tally, behaviour));
+            self.steps.push(Step { operation, when: is_ordered.then_some(tally), behaviour });
         }
         self.program.threads.insert(name, thread);
     }
 
-    fn add_pledges(&mut self, start_up_end: Option<u64>) {
+    fn add_pledges(&mut self, start_up_end: Point) {
         let (mut always, mut later) = (BTreeSet::new(), BTreeSet::new());
-        for step @ (operation, tally, _) in &self.steps {
+        for step in &self.steps {
             let need = pledge_need(step);
             always.insert(need);
-            later.extend(start_up_end.is_none_or(|end| tally.last >= end).then_some(need));
+            later.extend(start_up_end.precedes(step).then_some(need));
             self.program
                 .beyond_pledge
-                .extend((need == Need::Never).then(|| Rule::of(operation).to_string()));
+                .extend((need == Need::Never).then(|| Rule::of(step.operation).to_string()));
         }
         self.program.pledge = pledge::satisfy(&always, Pledge::ALL);
         let held: Vec<Pledge> = self.program.pledge.iter().copied().collect();
@@ -132,7 +134,7 @@ impl<'a> Builder<'a> {
 
     fn finish(mut self) -> (Program, Vec<Move>) {
         let (mut paths, mut descriptors) = (Needs::default(), Descriptors::default());
-        for &(operation, _, behaviour) in &self.steps {
+        for &Step { operation, behaviour, .. } in &self.steps {
             self.program.network.extend(network::endpoint(operation, self.chosen_ports));
             match behaviour {
                 Some(_) if is_left_out(operation) => {}
@@ -143,12 +145,12 @@ impl<'a> Builder<'a> {
                 }
             }
         }
-        let end = start_up::end(&self.steps);
-        self.add_pledges(end.map(|(_, position)| position));
+        let end = Point::end_of_start_up(&self.steps);
+        self.add_pledges(end);
         let Self { mut program, speller, .. } = self;
         program
             .start_up_ends
-            .extend(end.map(|(operation, _)| start_up::describe(operation, speller)));
+            .extend(program.pledge_after_start_up.as_ref().map(|_| end.describe(speller)));
         program.capsicum = start_up::capsicum(&self.steps, end, speller, self.chosen_ports);
         program.paths = paths.entries(speller);
         program.runtime.paths = self.runtime_paths.entries(speller);
@@ -213,7 +215,11 @@ impl Observations {
             builder.add_loader(&record.loader);
             for (name, row) in self.rows(record) {
                 *thread_counts.entry((path.clone(), name.clone())).or_default() += row.threads;
-                builder.add_thread(name, &row.seen);
+                builder.add_thread(
+                    name,
+                    &row.seen,
+                    row.has_first && row.threads == 1 && record.runs == 1,
+                );
             }
             let (program, its_moves) = builder.finish();
             moves.extend(its_moves.into_iter().map(|each| (path.clone(), each)));

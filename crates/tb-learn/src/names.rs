@@ -75,7 +75,7 @@ pub(crate) fn without_numbers(name: &str) -> String {
     let general: String = runs(&unhashed, |byte| byte.is_ascii_digit())
         .map(|run| if is_number(run) { "*" } else { run })
         .collect();
-    if general == "*" || name.contains('\\') { name.to_owned() } else { general }
+    if general == "*" { name.to_owned() } else { general }
 }
 
 #[cfg(test)]

@@ -24,6 +24,8 @@ pub(crate) type Seen = HashMap<SharedOperation, Tally>;
 pub(crate) struct Row {
     pub(crate) seen: Seen,
     pub(crate) threads: usize,
+    /// Whether a program's first thread is among them.
+    pub(crate) has_first: bool,
 }
 
 #[derive(Default)]
@@ -31,6 +33,7 @@ pub(crate) struct ProgramRecord {
     pub(crate) path: PathBuf,
     pub(crate) is_launched: bool,
     pub(crate) was_seen_starting: bool,
+    pub(crate) runs: usize,
     pub(crate) loader: Seen,
     /// By name, and whether the row is of forked children.
     rows: BTreeMap<(String, bool), u32>,
@@ -133,8 +136,10 @@ impl Observations {
             self.programs.push(ProgramRecord { path: path.clone(), ..ProgramRecord::default() });
             self.programs.len() as u32 - 1
         });
-        self.programs[program as usize].is_launched |= is_launched;
-        self.programs[program as usize].was_seen_starting |= is_starting;
+        let record = &mut self.programs[program as usize];
+        record.is_launched |= is_launched;
+        record.was_seen_starting |= is_starting;
+        record.runs += 1;
         ThreadRecord { program, row: None, is_first: true, is_forked: false }
     }
 
@@ -169,6 +174,7 @@ impl Observations {
 
         let row = &mut self.rows[index as usize];
         row.threads += 1;
+        row.has_first |= record.is_first && !record.is_forked;
         let mut seen = self.nameless.remove(&thread)?;
         if seen.len() > row.seen.len() {
             std::mem::swap(&mut seen, &mut row.seen);

@@ -4,7 +4,7 @@ use std::{collections::HashSet, path::Path};
 
 use tb_policy::{
     PathPattern, Pledge,
-    event::{Address, Operation},
+    event::{Address, Operation, Outcome},
     signature::{Field, Usage},
 };
 
@@ -15,6 +15,8 @@ enum Sign {
     Read,
     /// The same, but only in a program that looks users, groups or hosts up.
     LookUp,
+    /// When such a program fails to find a module there, or a directory that might hold one.
+    Search,
     Any,
 }
 
@@ -68,8 +70,10 @@ const BEHAVIOURS: &[Behaviour] = &[
     // `pthread_exit` loads the unwinder, and look-ups load their modules.
     charged(&["/etc/ld.so.cache", "/usr/lib/*/libgcc_s.so*", "/usr/lib*/libgcc_s.so*"], Sign::Read, &[]),
     charged(&[NAME_SERVICES], Sign::Read, &[]),
-    charged(&["/", "/usr/lib/*/libnss_*", "/usr/lib*/libnss_*", "/run/systemd/userdb", "/run/systemd/userdb/*",
+    charged(&["/", "/usr/lib*", "/usr/lib/*-linux-gnu", "/usr/lib/*/libnss_*", "/usr/lib*/libnss_*",
+        "/run/systemd/userdb", "/run/systemd/userdb/*",
         "/etc/userdb", "/run/userdb", "/run/host/userdb", "/usr/lib/userdb", "/usr/local/lib/userdb"], Sign::LookUp, &[]),
+    charged(&["/usr/lib*/*"], Sign::Search, &[]),
     charged(&["/etc/passwd", "/etc/group"], Sign::LookUp, &[Pledge::Getpw]),
     charged(&["/etc/hosts", "/etc/host.conf", "/etc/resolv.conf", "/run/*/*/*resolv.conf", "/run/*/resolv.conf",
         "/etc/gai.conf", "/etc/services", "/etc/protocols"], Sign::LookUp, &[Pledge::Dns]),
@@ -138,9 +142,19 @@ impl<'a> Runtime<'a> {
         let is_stream =
             operation.descriptor(0).is_some_and(|descriptor| descriptor.stream.is_some());
         listed(path).filter(|known| {
-            !is_stream
-                && !self.claimed.contains(path)
-                && (known.sign != Sign::LookUp || self.looks_up)
+            let is_searched = || {
+                let is_module = path
+                    .file_name()
+                    .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libnss_"));
+                matches!(operation.outcome, Outcome::Failed(_))
+                    && (is_module || operation.name().contains("stat"))
+            };
+            let is_its = match known.sign {
+                Sign::LookUp => self.looks_up,
+                Sign::Search => self.looks_up && is_searched(),
+                Sign::Read | Sign::Any => true,
+            };
+            is_its && !is_stream && !self.claimed.contains(path)
         })
     }
 

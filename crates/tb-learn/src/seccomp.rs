@@ -39,6 +39,7 @@ const REFUSED: &[(&str, i32, &str)] = &[
         libc::ENOSYS, "callers fall back to an older call"),
     ("fadvise64", libc::ENOSYS, "it is only advice"),
     ("ioctl(TIOCGPTN) ioctl(TIOCGPGRP) ioctl(TCGETS2)", libc::ENOTTY, "it only asks about a terminal"),
+    ("ioctl(TCSETS)", libc::EPERM, "Node puts a terminal's settings back at exit, even if it changed none"),
     ("ioctl(FICLONE)", libc::EOPNOTSUPP, "cp falls back to copying"),
 ];
 
@@ -195,9 +196,12 @@ mod tests {
 
     #[test]
     fn no_program_gets_more_than_25_implied_calls() {
-        let every_row = IMPLIED.iter().flat_map(|(names, ..)| rules(names)).map(|rule| rule.call);
-        let calls: BTreeSet<Syscall> = every_row.chain([Syscall::named("clone")]).collect();
-        // A program that brings every row in has made at least ioctl or another call of them itself.
-        assert!(calls.len() <= 25, "{}", calls.len());
+        let every_condition =
+            "clone3(thread) clone3(process) rt_sigaction fstat fcntl(F_GETFD) epoll_ctl sendfile";
+        let implied = Plan::new(rules(every_condition).collect()).implied;
+        assert!(
+            IMPLIED.iter().all(|(.., reason)| implied.iter().any(|(_, given)| given == reason))
+        );
+        assert!(implied.iter().map(|(rule, _)| rule.call).collect::<BTreeSet<_>>().len() <= 25);
     }
 }

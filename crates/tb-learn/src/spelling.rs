@@ -132,7 +132,8 @@ impl<'a> Speller<'a> {
 
     fn general_name(&self, path: &Path) -> String {
         let name = name_of(path);
-        match self.volatile.get(path.as_os_str()) {
+        // A `*` must not cut an escaped byte in two.
+        match self.volatile.get(path.as_os_str()).filter(|_| !name.contains('\\')) {
             Some(life) if life.is_temporary || (life.is_new && life.is_removed) => {
                 names::without_random_part(&name)
             }

@@ -1,4 +1,7 @@
 //! Where a program's start-up ends, and what it still needs of global namespaces after that.
+//!
+//! Only the order within one thread is the same on every run. So the point is found in the first
+//! thread, and whatever other threads and children do counts as coming after it.
 
 use std::{collections::BTreeSet, sync::LazyLock};
 
@@ -16,40 +19,85 @@ use crate::{
     spelling::Speller,
 };
 
-/// An operation of the program's threads, and the behaviour of libc's that it is part of, if any.
-pub(crate) type Step<'a> = (&'a Operation, Tally, Option<&'static Behaviour>);
+/// An operation of one of the program's threads.
+pub(crate) struct Step<'a> {
+    pub(crate) operation: &'a Operation,
+    /// When it was done, if that was by the first thread of the program's only run.
+    pub(crate) when: Option<Tally>,
+    /// The behaviour of libc's that it is part of, if any.
+    pub(crate) behaviour: Option<&'static Behaviour>,
+}
 
 const WAITS: &str = "accept accept4 epoll_wait epoll_pwait epoll_pwait2";
 const INPUTS: &str = "read readv recvfrom recvmsg recvmmsg splice";
-const TRANSFERS: &str =
-    "read readv pread64 write writev pwrite64 copy_file_range sendfile getdents64";
 
-fn is_among(names: &str, operation: &Operation) -> bool {
-    names.split(' ').any(|name| name == operation.name())
+fn takes_outside_input(step: &Step) -> bool {
+    let is_among = |names: &str| names.split(' ').any(|name| name == step.operation.name());
+    let is_outside = step.operation.descriptor(0).is_some_and(|from| match from.object {
+        Object::Socket(socket) => i32::from(socket.family) != libc::AF_NETLINK,
+        _ => from.stream.is_some(),
+    });
+    step.behaviour.is_none() && (is_among(WAITS) || (is_outside && is_among(INPUTS)))
 }
 
-fn takes_outside_input(operation: &Operation) -> bool {
-    let is_outside = operation
-        .descriptor(0)
-        .is_some_and(|from| from.stream.is_some() || matches!(from.object, Object::Socket(_)));
-    is_among(WAITS, operation) || (is_outside && is_among(INPUTS, operation))
+/// A point in the first thread.
+#[derive(Clone, Copy)]
+pub(crate) enum Point<'a> {
+    Start,
+    Before(&'a Operation, u64),
+    After(&'a Operation, u64),
 }
 
-/// Start-up ends when the program first takes input from outside, or else first moves any data.
-pub(crate) fn end<'a>(steps: &[Step<'a>]) -> Option<(&'a Operation, u64)> {
-    let first = |test: &dyn Fn(&Operation) -> bool| {
-        let own =
-            steps.iter().filter(|(operation, _, behaviour)| behaviour.is_none() && test(operation));
-        own.map(|&(operation, tally, _)| (operation, tally.first))
-            .min_by_key(|&(_, position)| position)
-    };
-    first(&takes_outside_input).or_else(|| {
-        first(&|operation| is_among(TRANSFERS, operation) && operation.descriptor(0).is_some())
-    })
+impl<'a> Point<'a> {
+    /// Start-up ends when the program first takes input from outside, or else when it has opened
+    /// all that it is going to.
+    pub(crate) fn end_of_start_up(steps: &[Step<'a>]) -> Self {
+        let input = Self::ordered(steps, takes_outside_input).min_by_key(|&(_, first)| first);
+        input.map_or_else(
+            || Self::after_global_uses(steps),
+            |(operation, first)| Self::Before(operation, first),
+        )
+    }
+
+    fn after_global_uses(steps: &[Step<'a>]) -> Self {
+        let last =
+            Self::ordered(steps, |step| global_use(step).is_some()).max_by_key(|&(_, first)| first);
+        last.map_or(Self::Start, |(operation, first)| Self::After(operation, first))
+    }
+
+    fn ordered(
+        steps: &[Step<'a>],
+        is_wanted: fn(&Step) -> bool,
+    ) -> impl Iterator<Item = (&'a Operation, u64)> {
+        steps
+            .iter()
+            .filter(move |step| is_wanted(step))
+            .filter_map(|step| Some((step.operation, step.when?.first)))
+    }
+
+    pub(crate) fn precedes(self, step: &Step) -> bool {
+        match (self, step.when) {
+            (Self::After(_, position), Some(when)) if when.first == position => false,
+            (Self::Before(_, position) | Self::After(_, position), Some(when)) => {
+                when.last >= position
+            }
+            _ => true,
+        }
+    }
+
+    pub(crate) fn describe(self, speller: &Speller) -> String {
+        match self {
+            Self::Start => "at the start".to_owned(),
+            Self::Before(operation, _) => {
+                format!("before the first {}", describe(operation, speller))
+            }
+            Self::After(operation, _) => format!("after the last {}", describe(operation, speller)),
+        }
+    }
 }
 
 /// Such as `read of stdin`.
-pub(crate) fn describe(operation: &Operation, speller: &Speller) -> String {
+fn describe(operation: &Operation, speller: &Speller) -> String {
     let object = match operation.targets.first() {
         Some(Target::Descriptor(descriptor)) => Holder::of(descriptor).name(speller),
         Some(Target::Path(path, _)) if operation.succeeded() => speller.name(path).to_string(),
@@ -114,7 +162,7 @@ enum Use {
     Other(String),
 }
 
-fn global_use((operation, _, behaviour): &Step) -> Option<Use> {
+fn global_use(Step { operation, behaviour, .. }: &Step) -> Option<Use> {
     static TABLE: LazyLock<Table<Option<&str>>> = LazyLock::new(|| Table::new(GLOBAL));
     match (behaviour.map(|known| known.pledge), TABLE.find(operation).copied().flatten()) {
         (Some([Pledge::Getpw]), _) => Some(Use::Other("look up users".into())),
@@ -133,16 +181,20 @@ fn global_use((operation, _, behaviour): &Step) -> Option<Use> {
 /// `cap_enter` can come after the last global use, or else at the end of start-up.
 pub(crate) fn capsicum(
     steps: &[Step],
-    end: Option<(&Operation, u64)>,
+    end: Point,
     speller: &Speller,
     chosen_ports: bool,
 ) -> Capsicum {
     let uses: Vec<_> = steps.iter().filter_map(|step| Some((step, global_use(step)?))).collect();
-    let is_late = |tally: &Tally| end.is_some_and(|(_, position)| tally.last >= position);
+    let is_first_thread_done =
+        !uses.iter().any(|(step, _)| step.when.is_some() && end.precedes(step));
+    let enter = if is_first_thread_done { Point::after_global_uses(steps) } else { end };
+
     let (mut later, mut paths) = (BTreeSet::new(), Needs::default());
-    for ((operation, ..), kind) in uses.iter().filter(|((_, tally, _), _)| is_late(tally)) {
+    for (Step { operation, .. }, kind) in uses.into_iter().filter(|(step, _)| enter.precedes(step))
+    {
         match kind {
-            Use::Other(what) => later.extend([what.clone()]),
+            Use::Other(what) => later.extend([what]),
             Use::Address | Use::Paths => {
                 later.extend(
                     network::endpoint(operation, chosen_ports).map(|endpoint| endpoint.to_string()),
@@ -154,15 +206,5 @@ pub(crate) fn capsicum(
     for (path, access) in paths.entries(speller) {
         later.extend(access.into_iter().map(|access| format!("{} {path}", verb(access))));
     }
-
-    let last = uses.iter().max_by_key(|((_, tally, _), _)| (tally.last, tally.first));
-    let enter = match (end.filter(|_| !later.is_empty()), last) {
-        (Some((operation, _)), _) => format!("before the first {}", describe(operation, speller)),
-        (_, Some((_, Use::Other(what)))) => format!("after it has had to {what}"),
-        (_, Some(((operation, ..), _))) => {
-            format!("after the last {}", describe(operation, speller))
-        }
-        _ => "at the start".to_owned(),
-    };
-    Capsicum { enter: [enter].into(), later }
+    Capsicum { enter: [enter.describe(speller)].into(), later }
 }

@@ -68,11 +68,11 @@ impl<'a> PathIndex<'a> {
         let mut starred = above().filter_map(|directory| self.starred.get(directory)).flatten();
         // Whoever may list a directory may list those beneath it.
         let is_listed = || {
-            let lists = |spelling: &str| {
-                self.paths.get(spelling).is_some_and(|held| held.contains(&Access::List))
-            };
+            let lists = |spelling: &str| self.paths.get(spelling).is_some_and(allows);
             above().any(|directory| {
-                lists(if directory.is_empty() { "/" } else { directory }) && text != "/"
+                lists(if directory.is_empty() { "/" } else { directory })
+                    && text != "/"
+                    && !text.ends_with("/*")
             }) || self.paths.get(format!("{text}/*").as_str()).is_some_and(allows)
         };
         starred.any(|(pattern, held)| *pattern != path && allows(held) && pattern.covers(path))

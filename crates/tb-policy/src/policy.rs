@@ -26,7 +26,7 @@ pub struct Program {
     pub pledge: BTreeSet<Pledge>,
     /// The promises that are still needed once start-up is over, if they are fewer.
     pub pledge_after_start_up: Option<BTreeSet<Pledge>>,
-    /// The call before which start-up is over. Runs can differ on that.
+    /// The point from which those hold. Runs can differ on that.
     pub start_up_ends: BTreeSet<String>,
     /// Calls that no pledge promise allows.
     pub beyond_pledge: BTreeSet<String>,

@@ -32,6 +32,8 @@ pub(super) struct LogFile {
     /// Only strace writes to it, so every line must make sense.
     is_pure: bool,
     is_in_summary: bool,
+    /// On stderr, the latest call's line said whose it was.
+    is_prefixing: bool,
 }
 
 pub(super) struct Assembler<'a> {
@@ -108,6 +110,8 @@ impl<'a> Assembler<'a> {
             }
             self.could_not_read(begun.line);
         }
+        self.file.is_prefixing = matches!(owner, Owner::Bracketed(_))
+            || (self.file.is_prefixing && self.replay.count() > 1);
         match owner {
             // On stderr, a line of the program's can start with a number too.
             Owner::Bare(_) if !self.file.is_pure && self.calls > 0 => {}
@@ -121,6 +125,12 @@ impl<'a> Assembler<'a> {
                     self.file.is_pure || owner == Owner::Bracketed(task),
                 );
             }
+            // While there are several tasks, strace says whose each line is.
+            Owner::Unstated
+                if self.file.is_prefixing
+                    && self.replay.count() > 1
+                    && matches!(line::tail(rest), Tail::Open)
+                    && matches!(line::body(rest), Body::Call(..)) => {}
             Owner::Unstated => {
                 let task = self.file.owner.or(self.replay.only_task()).unwrap_or(self.latest);
                 self.take_body(task, rest, self.file.line, self.file.is_pure);

@@ -98,6 +98,10 @@ impl<'a> Replay<'a> {
         !self.programs.is_empty()
     }
 
+    pub(super) fn count(&self) -> usize {
+        self.tasks.len()
+    }
+
     pub(super) fn only_task(&self) -> Option<Task> {
         self.tasks.keys().next().copied().filter(|_| self.tasks.len() == 1)
     }

@@ -116,23 +116,38 @@ fn literal(text: &[u8]) -> Option<u64> {
     }
 }
 
-/// A number, a constant, or several joined by `|`. Among several, one that tb does not know is a
-/// bit that no policy depends on.
+fn leading_name(text: &[u8]) -> &[u8] {
+    &text[..text.iter().take_while(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_')).count()]
+}
+
+/// A number, a constant, or several joined by `|`. The program's own output may follow it.
 pub(super) fn number(text: &[u8]) -> Option<u32> {
-    let text = text.strip_prefix(b"flags=").unwrap_or(text);
-    let term = |text: &[u8]| {
-        let length =
-            text.iter().take_while(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_')).count();
-        literal(text).map(|number| number as u32).or_else(|| constants::value_of(&text[..length]))
-    };
-    if !matches!(text, [b'0'..=b'9' | b'-' | b'A'..=b'Z' | b'_', ..]) {
-        return None;
+    /// tb knows every one of these, so any other has been garbled.
+    const ALL_KNOWN: [&[u8]; 2] = [b"O_", b"PROT_"];
+    /// Of these, it knows all that policies depend on.
+    const BITS: [&[u8]; 6] = [b"AT_", b"MAP_", b"CLONE_", b"SOCK_", b"S_I", b"SIG"];
+
+    let (mut text, mut value) = (text.strip_prefix(b"flags=").unwrap_or(text), None);
+    loop {
+        let name = leading_name(text);
+        let is_among = |starts: &[&[u8]]| starts.iter().any(|start| name.starts_with(start));
+        let term =
+            match literal(text).map(|number| number as u32).or_else(|| constants::value_of(name)) {
+                None if name.is_empty() || is_among(&ALL_KNOWN) => return None,
+                None if is_among(&BITS) => Some(0),
+                term => term,
+            };
+        value = term.map(|bits| bits | value.unwrap_or(0)).or(value);
+        let rest = &text[text
+            .iter()
+            .take_while(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte))
+            .count()..];
+        // Requests that share a number are joined by ` or `.
+        match rest.strip_prefix(b"|").or_else(|| rest.strip_prefix(b" or ")) {
+            Some(next) => text = next,
+            None => return Some(value.unwrap_or(constants::UNKNOWN)),
+        }
     }
-    // Before an annotation or a comment. Requests that share a number are joined by ` or `.
-    let text = &text[..memchr::memchr3(b'<', b'/', b'(', text).unwrap_or(text.len())];
-    let known =
-        text.split(|byte| b"| ".contains(byte)).filter_map(term).reduce(|all, bits| all | bits);
-    Some(known.unwrap_or(constants::UNKNOWN))
 }
 
 /// A descriptor, and what `-y` says is behind it.
