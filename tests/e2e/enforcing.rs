@@ -346,9 +346,9 @@ fn a_policy_holds_whatever_stdout_is() {
         };
         let mut output = succeed(scratch.command(words).stdout(stdout)).stdout.into_bytes();
         match kind {
-            "terminal" => {
-                output.extend(File::from(terminal.master).bytes().next().map(Result::unwrap))
-            }
+            "terminal" => output.extend(
+                BufReader::new(File::from(terminal.master)).bytes().next().map(Result::unwrap),
+            ),
             "file" => output = fs::read(scratch.path("stdout")).unwrap(),
             _ => {}
         }

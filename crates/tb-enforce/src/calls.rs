@@ -79,6 +79,15 @@ impl Calls {
         if let Some(promises) = &self.promises {
             let signals = SIGNALS.into_iter().filter(|_| promises.contains(&Pledge::Proc));
             cases.extend(signals.map(|name| (Syscall::named(name), Vec::new(), true)));
+            // OpenBSD truncates only what is opened for writing.
+            let truncates_reading = |argument| Test {
+                argument,
+                mask: (libc::O_ACCMODE | libc::O_TRUNC) as u32,
+                value: libc::O_TRUNC as u32,
+            };
+            cases.extend(OPENS.into_iter().zip(1..).map(|(name, flags)| {
+                (Syscall::named(name), vec![truncates_reading(flags)], false)
+            }));
             cases.extend(pledge::filter_cases(promises));
         }
         cases

@@ -93,8 +93,10 @@ impl Ruleset {
             }
         }
 
+        // Where seccomp rules out truncating by name, truncating needs the right to write. Leaving
+        // it unhandled then spares every open a walk up to the root.
         let handled = RIGHTS.iter().fold(0, |all, (_, bit, _)| all | bit)
-            & if abi < 3 { !TRUNCATE } else { !0 };
+            & if can_truncate { !0 } else { !TRUNCATE };
         let directions =
             [(Direction::Bind, AccessNet::BindTcp), (Direction::Connect, AccessNet::ConnectTcp)];
         let limited = directions.into_iter().filter(|_| limits_ports && abi >= 4);

@@ -231,8 +231,8 @@ impl Child {
                 (0, Ok(WaitStatus::StillAlive)) => sleep(PAUSE),
                 (0, _) => return self.check().and(Err(io::Error::other("it was killed").into())),
                 (1, _) => return Ok(None),
-                // SAFETY: the child opened it in the table that it shares with tb, and leaves it to tb.
                 (descriptor, _) => {
+                    // SAFETY: the child opened it in the table that it shares with tb, and leaves it to tb.
                     return Ok(Some(unsafe { OwnedFd::from_raw_fd(descriptor - 2) }));
                 }
             }

@@ -51,10 +51,11 @@ impl Listener {
     pub(crate) fn receive(&self, is_cancelled: impl Fn() -> bool) -> Option<Request> {
         BUFFER.flags.store(0, Relaxed);
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        if is_cancelled() {
+            return None;
+        }
         // SAFETY: the buffer is the request's struct, and may be written through a shared reference.
-        if is_cancelled()
-            || unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &BUFFER) }
-                != 0
+        if unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &BUFFER) } != 0
         {
             return None;
         }
