@@ -26,8 +26,29 @@ pub(crate) enum Command {
     Export(Export),
     /// Write the union of several policies
     Merge(Merge),
+    /// Manage the Threadbox LSM
+    #[command(subcommand)]
+    Lsm(LsmCommand),
     /// Say what works on this kernel as this user, and how to get the rest
     Doctor,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum LsmCommand {
+    /// Put it in the kernel, where it stays until it is unloaded or the machine restarts
+    Load,
+    /// Take it out, unless a thread depends on it
+    Unload,
+    /// Say whether it is loaded, and how many threads depend on it
+    Status,
+    /// Print its latest kills and complaints
+    Log {
+        /// Go on printing new ones
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Print a systemd unit that loads it at boot
+    Unit,
 }
 
 #[derive(Args)]
@@ -164,6 +185,8 @@ pub(crate) enum Enforcer {
     Seccomp,
     /// The pledge through seccomp, and the paths through Landlock
     Pledge,
+    /// Each thread's promises, by its name
+    Threadbox,
 }
 
 #[derive(Args)]
@@ -200,12 +223,16 @@ pub(crate) enum ExportFormat {
     Pledge,
     /// Code for FreeBSD, in C
     Capsicum,
+    /// The call for each thread, in C, Rust, Python or Java
+    Threadbox,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Lang {
     C,
     Rust,
+    Python,
+    Java,
 }
 
 #[derive(Args)]

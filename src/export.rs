@@ -23,6 +23,7 @@ pub(crate) fn run(arguments: &Export) -> Result<()> {
         ExportFormat::Seccomp => Format::Seccomp,
         ExportFormat::Pledge => Format::Pledge,
         ExportFormat::Capsicum => Format::Capsicum,
+        ExportFormat::Threadbox => Format::Threadbox,
     };
     ensure!(
         format != Format::Bpf || !io::stdout().is_terminal(),
@@ -33,9 +34,12 @@ pub(crate) fn run(arguments: &Export) -> Result<()> {
         policy: &policy,
         format,
         program: arguments.program.as_deref(),
-        language: arguments
-            .lang
-            .map(|lang| if lang == Lang::C { Language::C } else { Language::Rust }),
+        language: arguments.lang.map(|lang| match lang {
+            Lang::C => Language::C,
+            Lang::Rust => Language::Rust,
+            Lang::Python => Language::Python,
+            Lang::Java => Language::Java,
+        }),
         variables: &Invoker::variables(Invoker::find()?.as_ref()),
         look_up: &|path| path.metadata().ok().map(|metadata| metadata.is_dir()),
     })?;

@@ -29,6 +29,7 @@ struct Program<'a> {
     pledge_after_start_up: BTreeSet<Pledge>,
     start_up_ends: &'a BTreeSet<String>,
     beyond_pledge: &'a BTreeSet<String>,
+    beyond_threadbox: &'a BTreeSet<String>,
     unveil: Vec<Unveil>,
     paths: Vec<Path>,
     network: &'a BTreeSet<Endpoint>,
@@ -121,6 +122,7 @@ impl<'a> Program<'a> {
             syscalls,
             pledge: &program.pledge,
             beyond_pledge: &program.beyond_pledge,
+            beyond_threadbox: &program.beyond_threadbox,
             unveil: unveils(program)
                 .entries
                 .into_iter()

@@ -6,6 +6,7 @@ mod doctor;
 mod export;
 mod json;
 mod learn;
+mod lsm;
 mod merge;
 mod notes;
 mod run;
@@ -37,6 +38,7 @@ fn run(command: Command) -> anyhow::Result<u8> {
         Command::Doctor => doctor::run().map(|can_record| if can_record { 0 } else { FAILED }),
         Command::Run(arguments) => run::run(arguments),
         Command::Export(arguments) => export::run(&arguments).map(|()| 0),
+        Command::Lsm(command) => lsm::run(&command).map(|()| 0),
         Command::Merge(arguments) => merge::run(&arguments).map(|()| 0),
     }
 }

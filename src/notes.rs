@@ -1,11 +1,11 @@
 //! What a person should know about a run, beyond its policy.
 
 use tb_learn::{Learned, UNNAMED};
-use tb_policy::PathPattern;
+use tb_policy::{PathPattern, text::Printable};
 use tb_supervisor::Ending;
 use tb_trace::executable;
 
-use crate::terminal::counted;
+use crate::terminal::{counted, joined};
 
 /// The start of the names that a runtime gives its pool, and what runs there.
 const POOLS: &[(&str, &str)] = &[
@@ -48,12 +48,32 @@ pub(crate) fn notes(learned: &Learned, ending: Ending) -> Vec<String> {
     notes.sort();
     notes.dedup();
 
+    let was_launched = ending.status.is_some();
+    if was_launched && !learned.declared.is_empty() {
+        notes.push(
+            "The program declared Threadbox promises. While tb learns, they are not enforced."
+                .to_owned(),
+        );
+    }
+    for ((path, label), declared) in &learned.declared {
+        let used = learned.policy.programs.get(path).and_then(|program| program.threads.get(label));
+        let beyond = joined(
+            used.into_iter()
+                .flat_map(|thread| &thread.threadbox)
+                .filter(|promise| !declared.contains(promise.bit())),
+        );
+        notes.extend((!beyond.is_empty()).then(|| {
+            format!("Thread {} used what it did not declare: {beyond}.", Printable(label))
+        }));
+    }
+
     let mut note = |applies: bool, text: &str| notes.extend(applies.then(|| text.to_owned()));
     note(
         unnamed > 0,
         &format!(
             "{} had no name. To give each a policy of its own, label it with\n\
-             pthread_setname_np(3) or prctl(PR_SET_NAME), or your language's thread name.",
+             pthread_setname_np(3) or prctl(PR_SET_NAME), your language's thread name, or\n\
+             Threadbox's permissions().",
             counted(unnamed, "thread")
         ),
     );

@@ -3,17 +3,18 @@
 use std::{collections::BTreeSet, io::Write, path::Path};
 
 use anyhow::Result;
-use tb_enforce::{Complaint, Mechanism, Reporter, Sandbox, Violation};
+use tb_enforce::{Complaint, Mechanism, Remedy, Reporter, Sandbox, Violation};
 use tb_learn::Observations;
 use tb_policy::{PathPattern, event::Event, file::key, text::Printable};
 use tb_supervisor::{Invoker, Launch, Signals, Status};
+use tb_threadbox::notice::Notice;
 use tb_trace::Sink;
 
 use crate::{
     FAILED_AROUND_PROGRAM,
     cli::{Enforcer, Run},
     sources, store,
-    terminal::{BOLD, WARNING, counted, say, shown},
+    terminal::{BOLD, WARNING, counted, joined, say, shown},
 };
 
 /// A policy file, for pointing into.
@@ -52,20 +53,26 @@ impl Text<'_> {
 
     fn explain(&self, complaint: &Complaint) -> String {
         let (program, thread, deed, advice) = match complaint {
-            Complaint::Call(Violation { program, thread, rule, promises }) => {
-                let advice = match promises.as_deref() {
-                    None => self.advice(
-                        &format!("\"{rule}\","),
-                        program,
-                        &["threads", thread],
-                        Some("syscalls"),
-                    ),
-                    Some([]) => "  no pledge promise allows it".to_owned(),
-                    Some(promises) => {
-                        let words: Vec<String> =
-                            promises.iter().map(|promise| format!("\"{promise}\",")).collect();
-                        self.advice(&words.join(" "), program, &[], Some("pledge"))
+            Complaint::Call(Violation { program, thread, rule, remedy }) => {
+                let (words, table, list): (Vec<String>, &[&str], _) = match remedy {
+                    Remedy::Rule => (vec![rule.to_string()], &["threads", thread], "syscalls"),
+                    Remedy::Pledges(promises) => {
+                        (promises.iter().map(ToString::to_string).collect(), &[], "pledge")
                     }
+                    Remedy::Promises(promises) => (
+                        promises.iter().map(ToString::to_string).collect(),
+                        &["threads", thread],
+                        "threadbox",
+                    ),
+                };
+                let advice = match words.is_empty() {
+                    true => format!("  no {list} promise allows it"),
+                    false => self.advice(
+                        &joined(words.iter().map(|word| format!("\"{word}\","))),
+                        program,
+                        table,
+                        Some(list),
+                    ),
                 };
                 (program, thread, format!("called {rule}"), advice)
             }
@@ -100,6 +107,10 @@ impl Reporter for Text<'_> {
             "{WARNING}violation:{WARNING:#} {}",
             self.explain(&Complaint::Call(violation))
         ));
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        let _ = writeln!(std::io::stderr(), "{notice}");
     }
 
     fn outlived(&mut self, processes: usize) {
@@ -150,6 +161,7 @@ pub(crate) fn run(arguments: Run) -> Result<u8> {
         None => Mechanism::SeccompAndLandlock,
         Some(Enforcer::Seccomp) => Mechanism::Seccomp,
         Some(Enforcer::Pledge) => Mechanism::Pledge,
+        Some(Enforcer::Threadbox) => Mechanism::Threadbox,
     };
     let launch = Launch {
         command: arguments.command,

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use tb_learn::{remedy, seccomp::Plan, unveil::unveils};
-use tb_policy::{PathPattern, Paths, Policy, Program, Syscall, Thread, text::Printable};
+use tb_policy::{PathPattern, Paths, Policy, Program, Promise, Syscall, Thread, text::Printable};
 
 use crate::{
     cli::{Mechanism, Show},
@@ -57,7 +57,30 @@ fn section(out: &mut dyn Write, title: &str) -> io::Result<()> {
 
 fn threadbox(out: &mut dyn Write, program: &Program) -> io::Result<()> {
     section(out, "Threadbox")?;
-    table(out, None, program.threads.iter().map(|(name, thread)| [name.clone(), promises(thread)]))
+    let rows = program.threads.iter().map(|(name, thread)| {
+        let ways_out = Promise::ways_out(&thread.threadbox)
+            .map(Promise::word)
+            .collect::<Vec<_>>()
+            .join(" and ");
+        [
+            name.clone(),
+            promises(thread),
+            if ways_out.is_empty() {
+                ways_out
+            } else {
+                format!("(a way out of the sandbox: {ways_out})")
+            },
+        ]
+    });
+    table(out, None, rows)?;
+    if program.beyond_threadbox.is_empty() {
+        return Ok(());
+    }
+    writeln!(
+        out,
+        "  {WARNING}no promise allows:{WARNING:#} {}",
+        Printable(joined(&program.beyond_threadbox))
+    )
 }
 
 fn pledge(out: &mut dyn Write, program: &Program) -> io::Result<()> {

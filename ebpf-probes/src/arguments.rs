@@ -33,11 +33,7 @@ checked_once! {
         let value = match spec.kind {
             value::PRESENT => u32::from(argument != 0),
             value::POINTED_BITS => pointed_to::<u32>(scratch, argument)? & spec.mask,
-            value::WHOM => match argument as u32 {
-                0 => whom::ZERO,
-                id if id == thread.pids[0] || id == thread.tid => whom::CALLER,
-                _ => whom::OTHER,
-            },
+            value::WHOM => whom::of(argument as u32, |id| id == thread.pids[0] || id == thread.tid),
             value::CARRIES_DESCRIPTORS if scratch.succeeded() => {
                 pointed_to::<Message>(scratch, argument)?.carries_descriptors().into()
             }

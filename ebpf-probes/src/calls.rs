@@ -5,6 +5,7 @@ use tb_abi::{
     layout::Field,
     maps::{Named, Thread},
     spec::{COMPAT, effect, operand},
+    threadbox::OPTION,
     wire::UNFINISHED,
 };
 
@@ -13,7 +14,7 @@ use crate::{
     descriptor::{follow_streams, note_descriptor},
     exec::leave_loader_if_entered,
     kernel::{Registers, Step, Typed, read_user, repeat},
-    lifecycle::current,
+    lifecycle::{current, declared},
     maps::{self, Probe, index_of, recorded},
     report::report,
     scratch::{Scratch, checked_once},
@@ -81,6 +82,11 @@ fn call_returned(
         note_arguments::<false>(scratch, thread);
         if spec.effect != effect::NONE && scratch.succeeded() {
             follow_streams(scratch, thread);
+        }
+        if spec.effect == effect::PRCTL && scratch.argument(0) as u32 == OPTION {
+            report_item(scratch, thread);
+            declared(scratch, thread);
+            return None;
         }
     }
     report(scratch, thread)

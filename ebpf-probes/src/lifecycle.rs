@@ -5,7 +5,7 @@ use tb_abi::{
     layout::Field,
     maps::{ATTACHED_THREAD, Loss, Shared, Thread, phase},
     spec::effect,
-    wire::{Lifecycle, UNFINISHED, kind},
+    wire::{Declaration, Lifecycle, UNFINISHED, kind},
 };
 
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     maps::{self, Probe, THREADS, lose, recorded, send},
     path::start_of_path,
     report::report,
-    scratch::mix,
+    scratch::{Scratch, mix},
 };
 
 const CLONE_THREAD: u64 = 0x1_0000;
@@ -154,6 +154,16 @@ fn task_renamed(task: Typed, name: u64) -> Option<()> {
     }
     thread.is_named = 1;
     None
+}
+
+/// Passes a Threadbox declaration on. Its label covers only what follows, so the thread starts afresh.
+#[inline(always)]
+pub(crate) fn declared(scratch: &Scratch, thread: &mut Thread) {
+    let (word, label) = (scratch.argument(1), [2, 3, 4].map(|index| scratch.argument(index)));
+    let record = Declaration { kind: kind::DECLARATION, thread: thread.id, word, label };
+    send(&record, size_of::<Declaration>());
+    thread.image_context = mix(thread.image_context, word);
+    thread.context = thread.image_context;
 }
 
 #[btf_tracepoint(function = "sched_process_exit")]

@@ -3,14 +3,12 @@
 use core::ptr;
 
 use aya_ebpf::{
-    bindings::{
-        BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, BPF_RB_AVAIL_DATA,
-        BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, bpf_map_type::BPF_MAP_TYPE_TASK_STORAGE,
-    },
+    bindings::{BPF_F_MMAPABLE, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     btf_maps::{Array, PerCpuArray, RingBuf},
     helpers::generated as helpers,
     macros::btf_map,
 };
+use ebpf_common::storage::{TaskStorage, entry};
 use tb_abi::{
     maps::{BUCKETS, Bucket, DESCRIBED, Loss, Shared, Thread, described_index, phase},
     spec::{CALL_INDEXES, Spec, call_index},
@@ -20,52 +18,6 @@ use crate::{
     kernel::{Typed, add},
     scratch::Scratch,
 };
-
-/// A task-storage map, for which aya has no type.
-#[repr(C)]
-pub(crate) struct TaskStorage<T> {
-    r#type: *const [i32; BPF_MAP_TYPE_TASK_STORAGE as usize],
-    key: *const i32,
-    value: *const T,
-    max_entries: *const [i32; 0],
-    map_flags: *const [i32; BPF_F_NO_PREALLOC as usize],
-}
-
-// SAFETY: the pointers only describe the map to the loader, and are never read.
-unsafe impl<T> Sync for TaskStorage<T> {}
-
-impl<T> TaskStorage<T> {
-    const fn new() -> Self {
-        Self {
-            r#type: ptr::null(),
-            key: ptr::null(),
-            value: ptr::null(),
-            max_entries: ptr::null(),
-            map_flags: ptr::null(),
-        }
-    }
-
-    #[inline(always)]
-    fn lookup(&self, task: Typed, flags: u32) -> Option<&'static mut T> {
-        let map = ptr::from_ref(self).cast_mut().cast();
-        // SAFETY: the helper returns null or a `T` that outlives the running program.
-        unsafe {
-            helpers::bpf_task_storage_get(map, task.0.cast(), ptr::null_mut(), flags.into())
-                .cast::<T>()
-                .as_mut()
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn get(&self, task: Typed) -> Option<&'static mut T> {
-        self.lookup(task, 0)
-    }
-
-    #[inline(always)]
-    pub(crate) fn create(&self, task: Typed) -> Option<&'static mut T> {
-        self.lookup(task, BPF_LOCAL_STORAGE_GET_F_CREATE)
-    }
-}
 
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 
@@ -92,12 +44,6 @@ pub(crate) enum Probe {
     Sleep,
     Exec,
     Exit,
-}
-
-#[inline(always)]
-fn entry<T>(value: Option<*mut T>) -> Option<&'static mut T> {
-    // SAFETY: array entries outlive the program. CPUs race only on words that tolerate it.
-    value.map(|value| unsafe { &mut *value })
 }
 
 #[inline(always)]

@@ -23,7 +23,10 @@ const FLAGS: [&str; 4] = [
 ];
 
 /// Each package of kernel programs, and where its object is committed.
-const OBJECTS: &[(&str, &str)] = &[("ebpf-probes", "crates/tb-trace/probes/x86_64.bpf.o")];
+const OBJECTS: &[(&str, &str)] = &[
+    ("ebpf-probes", "crates/tb-trace/probes/x86_64.bpf.o"),
+    ("kernel-lsm", "crates/tb-enforce/lsm/x86_64.bpf.o"),
+];
 
 pub(crate) struct Toolchain {
     /// What to put before `cargo` or `rustc`.

@@ -5,4 +5,5 @@ pub mod layout;
 pub mod maps;
 pub mod promise;
 pub mod spec;
+pub mod threadbox;
 pub mod wire;

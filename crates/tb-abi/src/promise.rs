@@ -13,6 +13,17 @@ impl Promises {
     pub const ID: Self = Self(1 << 4);
     pub const IPC: Self = Self(1 << 5);
     pub const THREADING: Self = Self(1 << 6);
+    pub const ALL: Self = Self(0x7f);
+    /// What is needed for that which no promise allows.
+    pub const NEVER: Self = Self(1 << 7);
+
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    pub const fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
 
     pub const fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
@@ -43,7 +54,39 @@ pub enum Action {
     ControlProcess,
     /// Changes user, groups, capabilities, process group or session.
     ChangeIdentity,
+    /// Mounts, makes or enters namespaces, loads code into the kernel, or uses an io_uring.
+    Administer,
 }
+
+/// The flags of `clone` and `unshare` that make a namespace.
+pub const NAMESPACES: u32 = 0x7e02_0000;
+
+/// The type and flags of the socket with which glibc tries the name-service cache.
+pub const NSCD_SOCKET_TYPE: u32 = 0x8_0801;
+
+/// The `prctl` options that only ask, name the thread or its memory, or tighten a sandbox: those that
+/// get the parent-death signal, dumpability, keepcaps, name, seccomp mode, bounding set, securebits,
+/// timer slack, no_new_privs, tid address, THP setting and auxiliary vector; those that set the name,
+/// seccomp, no_new_privs and a mapping's name; and Threadbox's own.
+pub const HARMLESS_PRCTLS: [u32; 17] = [
+    2,
+    3,
+    7,
+    16,
+    21,
+    23,
+    27,
+    30,
+    39,
+    40,
+    42,
+    0x4155_5856,
+    15,
+    22,
+    38,
+    0x5356_4d41,
+    crate::threadbox::OPTION,
+];
 
 const AF_UNIX: u16 = 1;
 
@@ -59,6 +102,7 @@ impl Action {
             // The kernel opens the new program, and its loader then runs under the same promises.
             Self::Execute => Promises::PROC.with(Promises::RPATH),
             Self::ChangeIdentity => Promises::ID,
+            Self::Administer => Promises::NEVER,
         }
     }
 }

@@ -41,6 +41,14 @@ pub mod whom {
     pub const ZERO: u32 = 0;
     pub const CALLER: u32 = 1;
     pub const OTHER: u32 = 2;
+
+    pub fn of(id: u32, is_caller: impl FnOnce(u32) -> bool) -> u32 {
+        match id {
+            0 => ZERO,
+            _ if is_caller(id) => CALLER,
+            _ => OTHER,
+        }
+    }
 }
 
 /// What a call acts on, and what an operand's two arguments are.
@@ -81,6 +89,8 @@ pub mod effect {
     pub const MESSAGES: u8 = 9;
     /// Runs the operations of an io_uring.
     pub const RING: u8 = 10;
+    /// Declares Threadbox promises, for one value of its first argument.
+    pub const PRCTL: u8 = 11;
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

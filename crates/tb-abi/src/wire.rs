@@ -18,6 +18,8 @@ pub mod kind {
     pub const NEW_WORKER: u32 = 6;
     pub const RENAME: u32 = 7;
     pub const EXIT: u32 = 8;
+    /// A [`super::Declaration`].
+    pub const DECLARATION: u32 = 9;
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,6 +31,16 @@ pub struct Lifecycle {
     /// The process's id in its own pid namespace and in tb's.
     pub pids: [u32; 2],
     pub name: [u8; 16],
+}
+
+/// A thread made a call to declare its Threadbox promises.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Declaration {
+    pub kind: u32,
+    pub thread: u32,
+    pub word: u64,
+    pub label: [u64; 3],
 }
 
 /// A thread did something that it had not done before. If no thread had, a [`Call`] and its text

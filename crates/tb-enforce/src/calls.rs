@@ -8,6 +8,7 @@ use tb_policy::{
     filter::{ALLOW, NOTIFY, Test, Verdicts, fail},
     grant::allows,
 };
+use tb_threadbox::filters::{DECLARATION, NSCD_SOCKET};
 
 use crate::Mechanism;
 
@@ -16,21 +17,13 @@ const SIGNALS: [&str; 5] = ["kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tg
 const OPENS: [&str; 2] = ["open", "openat"];
 /// The ways to open a file, for which a broker may or may not be needed.
 const OPEN_CASES: [&str; 4] = ["O_RDONLY", "O_WRONLY", "O_RDWR", "O_RDONLY|O_CREAT"];
-/// How glibc makes its socket for the name-service cache, which it does without.
-const NSCD_SOCKET: [Test; 2] = [
-    Test { argument: 0, mask: !0, value: libc::AF_UNIX as u32 },
-    Test {
-        argument: 1,
-        mask: !0,
-        value: (libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) as u32,
-    },
-];
-
 pub(crate) struct Calls {
     pub(crate) plan: Plan,
     /// With `--as pledge`. The plan then holds only what the loader and libc need.
     pub(crate) promises: Option<BTreeSet<Pledge>>,
     refuses_opens_softly: bool,
+    /// The program declares Threadbox promises, and tb has the only listener that could enforce them.
+    pub(crate) has_threadbox: bool,
 }
 
 /// A call, tests on it, and whether it is allowed when they hold.
@@ -58,7 +51,18 @@ impl Calls {
         {
             plan.imply("openat(O_RDWR)", "libc names threads through /proc, which Landlock limits");
         }
-        Self { plan, promises, refuses_opens_softly: mechanism == Mechanism::SeccompAndLandlock }
+        let has_threadbox = own
+            .iter()
+            .any(|rule| rule.call.native_name() == "prctl" && rule.tests() == DECLARATION);
+        if has_threadbox {
+            plan.imply("prctl(PR_SET_NO_NEW_PRIVS)", "Threadbox sets it");
+        }
+        Self {
+            plan,
+            promises,
+            has_threadbox,
+            refuses_opens_softly: mechanism == Mechanism::SeccompAndLandlock,
+        }
     }
 
     fn cases(&self) -> Vec<Case> {

@@ -1,18 +1,21 @@
 //! What a sandbox would have refused of a run that was only recorded.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use tb_abi::spec::whom;
-use tb_learn::{Observations, accesses, endpoint, is_left_out, landlock::ports};
+use tb_learn::{Observations, accesses, endpoint, is_left_out, landlock::ports, threadbox};
 use tb_policy::{
-    Access, Endpoint, Host, PathPattern, Variables,
+    Access, Endpoint, Host, PathPattern, Policy, Promise, Rule, Variables,
     event::Operation,
     filter::{ALLOW, NOTIFY, Verdicts},
     grant::PathIndex,
     signature::{Field, Signature, Source},
 };
 
-use crate::{Mechanism, Sandbox, Violation};
+use crate::{Mechanism, Remedy, Sandbox, Violation};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Complaint {
@@ -57,9 +60,44 @@ impl Sandbox<'_> {
         }
     }
 
+    fn lacking_promises(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
+        let mut found = BTreeMap::new();
+        let learned = observations.learn().policy;
+        observations.visit(|executable, thread, operation| {
+            let (program, Some(thread)) = (self.program_name(executable), thread) else { return };
+            let promises = |policy: &Policy| {
+                policy
+                    .programs
+                    .get(&program)
+                    .and_then(|it| it.threads.get(thread))
+                    .map(|it| it.threadbox.clone())
+            };
+            let lacking = &promises(&learned).unwrap_or_default()
+                - &promises(self.policy).unwrap_or_default();
+            for promise in Promise::each(threadbox::needs(operation))
+                .filter(|promise| lacking.contains(promise))
+            {
+                let rule = found
+                    .entry((program.clone(), thread.to_owned(), promise))
+                    .or_insert(Rule::of(operation));
+                *rule = Rule::of(operation).min(*rule);
+            }
+        });
+        let violation = |((program, thread, promise), rule)| Violation {
+            program,
+            thread,
+            rule,
+            remedy: Remedy::Promises(vec![promise]),
+        };
+        found.into_iter().map(violation).map(Complaint::Call).collect()
+    }
+
     pub fn complaints(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
         let (verdicts, paths) = (self.calls.verdicts(|_| false), PathIndex::new(&self.paths));
         let mut complaints = BTreeSet::new();
+        if self.mechanism == Mechanism::Threadbox {
+            return self.lacking_promises(observations);
+        }
         observations.visit(|executable: &Path, thread, operation| {
             let is_start = thread.is_none() && operation.name().starts_with("execve");
             let (program, thread) =

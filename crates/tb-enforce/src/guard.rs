@@ -2,18 +2,20 @@
 
 use std::{fs, path::Path};
 
+use tb_abi::threadbox::answer;
 use tb_learn::{
     is_left_out,
     pledge::{self, Need},
     thread_row,
 };
 use tb_policy::{
-    PathPattern, Pledge, Rule,
+    PathPattern, Pledge, Promise, Rule,
     event::Operation,
     filter::{ALLOW, Verdicts},
     text::escape,
 };
 use tb_supervisor::{Call, Observer, Verdict, proc::TaskStatus};
+use tb_threadbox::referee::Referee;
 use tb_trace::rootless::Inspector;
 
 use crate::{Reporter, Sandbox, broker::Broker};
@@ -25,8 +27,15 @@ pub struct Violation {
     /// As the policy names it.
     pub thread: String,
     pub rule: Rule,
-    /// With `--as pledge`, the promises that would allow it, which are none if none would.
-    pub promises: Option<Vec<Pledge>>,
+    pub remedy: Remedy,
+}
+
+/// What in the policy would allow a call. An empty list means that nothing would.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Remedy {
+    Rule,
+    Pledges(Vec<Pledge>),
+    Promises(Vec<Promise>),
 }
 
 impl Sandbox<'_> {
@@ -53,7 +62,7 @@ impl Sandbox<'_> {
             program: self.program_name(executable),
             thread,
             rule: Rule::of(operation),
-            promises,
+            remedy: promises.map_or(Remedy::Rule, Remedy::Pledges),
         }
     }
 }
@@ -64,6 +73,7 @@ pub(crate) struct Guard<'a> {
     unbrokered: Verdicts,
     broker: Broker<'a>,
     inspector: Inspector,
+    referee: Referee,
     reporter: &'a mut dyn Reporter,
 }
 
@@ -78,6 +88,7 @@ impl<'a> Guard<'a> {
             unbrokered: sandbox.calls.verdicts(|_| false),
             broker,
             inspector: Inspector::default(),
+            referee: Referee::new(answer::TB),
             reporter,
         }
     }
@@ -102,8 +113,16 @@ impl<'a> Guard<'a> {
 
 impl Observer for Guard<'_> {
     fn intercepted(&mut self, call: &Call) -> Verdict {
+        let is_allowed = self.unbrokered.verdict(call.syscall, call.arguments) == ALLOW;
+        if is_allowed && self.sandbox.calls.has_threadbox {
+            let (verdict, notice) = self.referee.rule(call);
+            notice.into_iter().for_each(|notice| self.reporter.notice(notice));
+            if !matches!(verdict, Verdict::Continue) || !self.broker.is_needed() {
+                return verdict;
+            }
+        }
         let (operation, link_text) = self.inspector.inspect(call);
-        if self.unbrokered.verdict(call.syscall, call.arguments) == ALLOW {
+        if is_allowed {
             let verdict = self.broker.serve(call, &operation, &link_text);
             if let Verdict::Done = verdict {
                 self.inspector.refresh();

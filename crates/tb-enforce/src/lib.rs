@@ -1,24 +1,28 @@
 //! Enforces a policy on a whole tree of programs, without root.
 
 mod broker;
+mod by_name;
 mod calls;
 mod complain;
 mod files;
 mod guard;
+pub mod lsm;
 
 use std::{os::fd::AsRawFd, path::PathBuf};
 
 pub use complain::Complaint;
 pub use files::abi as landlock_abi;
-pub use guard::Violation;
+pub use guard::{Remedy, Violation};
+use tb_abi::promise::Promises;
 use tb_learn::landlock::{self, PathError};
 use tb_policy::{Access, PathPattern, Paths, Policy, Program, Variables};
 use tb_supervisor::{
     Ending, Launch, LaunchError, Signals, Supervisor, Tracing, filter::install_with_listener,
 };
+use tb_threadbox::{filters, notice::Notice};
 use tb_trace::executable::{self, Kind};
 
-use crate::{broker::Broker, calls::Calls, files::Ruleset, guard::Guard};
+use crate::{broker::Broker, by_name::ByName, calls::Calls, files::Ruleset, guard::Guard};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mechanism {
@@ -26,6 +30,14 @@ pub enum Mechanism {
     Seccomp,
     /// The pledge through seccomp, and its unveil list through Landlock.
     Pledge,
+    /// Each thread's promises, by its name.
+    Threadbox,
+}
+
+impl Mechanism {
+    fn limits_paths(self) -> bool {
+        matches!(self, Self::SeccompAndLandlock | Self::Pledge)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +61,8 @@ pub enum Error {
 /// Whoever is told what happens under a sandbox.
 pub trait Reporter {
     fn violation(&mut self, violation: Violation);
+    /// About a thread that declared promises of its own.
+    fn notice(&mut self, notice: Notice);
     /// The program has exited, and left this many processes running.
     fn outlived(&mut self, processes: usize);
 }
@@ -68,7 +82,7 @@ impl<'a> Sandbox<'a> {
     pub fn new(policy: &'a Policy, mechanism: Mechanism, launch: &Launch) -> Result<Self, Error> {
         let (tree, variables) = (policy.tree(), launch.variables());
         let mut paths = Paths::new();
-        if mechanism != Mechanism::Seccomp {
+        if mechanism.limits_paths() {
             paths = landlock::expand(&tree, &variables, |secret| secret.exists())?;
             // The command may be another build of the program, and somewhere else.
             for file in &command_files(launch) {
@@ -99,11 +113,16 @@ impl<'a> Sandbox<'a> {
         signals: &Signals,
         reporter: &mut dyn Reporter,
     ) -> Result<Ending, Error> {
-        let mut ruleset =
-            (self.mechanism != Mechanism::Seccomp).then(|| Ruleset::new(self)).transpose()?;
+        let mut ruleset = self.mechanism.limits_paths().then(|| Ruleset::new(self)).transpose()?;
         let broker =
             Broker::new(&self.paths, &self.variables, |path| self.is_needed_by_children(path));
-        let filter = self.calls.verdicts(|rule| broker.handles(rule)).compile();
+        let is_by_name = self.mechanism == Mechanism::Threadbox;
+        let refereed =
+            (is_by_name || self.calls.has_threadbox).then(|| filters::supervised(Promises::NONE));
+        let needs_referee =
+            |call| refereed.as_ref().is_some_and(|refereed| refereed.may_notify(call));
+        let own = self.calls.verdicts(|case| broker.handles(case) || needs_referee(case.0));
+        let filter = refereed.as_ref().filter(|_| is_by_name).unwrap_or(&own).compile();
         if filter.0.len() > libc::BPF_MAXINSNS as usize {
             return Err(Error::FilterTooLong);
         }
@@ -115,14 +134,21 @@ impl<'a> Sandbox<'a> {
             ruleset_descriptor.map_or(Ok(()), files::restrict_self)?;
             install_with_listener(&filter).map(Some)
         };
-        let may_trace = broker.is_needed()
+        let may_trace = (broker.is_needed() || refereed.is_some())
             && !self.tree.syscalls().iter().any(|call| call.native_name() == "ptrace");
-        let tracing = if may_trace { Tracing::WherePermitted } else { Tracing::Never };
+        let tracing = match (is_by_name, may_trace) {
+            (true, _) => Tracing::Always,
+            (_, true) => Tracing::WherePermitted,
+            _ => Tracing::Never,
+        };
         // SAFETY: `prepare` only makes syscalls.
         let supervisor = unsafe { Supervisor::launch(launch, signals, tracing, prepare) }?;
         // The child waits, and only now is it known whose `/proc/self` is meant.
         if let Some((ruleset, process)) = ruleset.as_mut().zip(supervisor.launched()) {
             ruleset.allow(&self.paths, process, &self.variables)?;
+        }
+        if is_by_name {
+            return Ok(supervisor.run(&mut ByName::new(self, reporter))?);
         }
         Ok(supervisor.run(&mut Guard::new(self, broker, reporter))?)
     }

@@ -8,6 +8,7 @@ mod landlock;
 mod pledge;
 mod seccomp;
 mod systemd;
+mod threadbox;
 
 use std::{collections::BTreeSet, path::PathBuf};
 
@@ -27,12 +28,15 @@ pub enum Format {
     Seccomp,
     Pledge,
     Capsicum,
+    Threadbox,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Language {
     C,
     Rust,
+    Python,
+    Java,
 }
 
 pub struct Request<'a> {
@@ -176,6 +180,12 @@ pub fn export(request: &Request) -> Result<Export, Error> {
     };
     let subject = Subject { name, program, notes: Vec::new() };
     Ok(match (request.format, request.language) {
+        (Format::Threadbox, language) => threadbox::code(subject, language.unwrap_or(Language::C)),
+        (Format::Seccomp | Format::Pledge, Some(Language::Python | Language::Java)) => {
+            return Err(Error::Language(
+                "this code comes in C and Rust; use --lang c or --lang rust",
+            ));
+        }
         (Format::Seccomp, language) => seccomp::code(
             subject,
             &with_descendants(request.policy, chosen),
@@ -187,7 +197,9 @@ pub fn export(request: &Request) -> Result<Export, Error> {
             return Err(Error::Language("Capsicum code comes only in C; drop --lang"));
         }
         (_, Some(_)) => {
-            return Err(Error::Language("--lang is for seccomp, pledge and capsicum; drop it"));
+            return Err(Error::Language(
+                "--lang is for seccomp, pledge, capsicum and threadbox; drop it",
+            ));
         }
         (Format::Oci, _) => containers::oci(subject),
         (Format::Kubernetes, _) => containers::kubernetes(subject),

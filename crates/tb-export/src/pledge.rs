@@ -27,7 +27,7 @@ fn line(path: &PathPattern, letters: &str, language: Language) -> String {
         Language::C => {
             format!("        {{{}, {}, \"{letters}\"}},\n", u8::from(is_in_home), c_string(&bytes))
         }
-        Language::Rust => {
+        _ => {
             format!("        ({is_in_home}, {}, c\"{letters}\"),\n", rust_bytes(&bytes))
         }
     }

@@ -5,6 +5,7 @@ use std::{
     path::PathBuf,
 };
 
+use tb_abi::promise::Promises;
 use tb_policy::{
     PathPattern, Pledge, Policy, Program, Promise, Rule, Thread,
     event::{Operation, Outcome},
@@ -28,6 +29,8 @@ pub struct Learned {
     pub policy: Policy,
     /// How many threads each row of each program stands for.
     pub thread_counts: BTreeMap<(PathPattern, String), usize>,
+    /// The promises that each labelled row declared.
+    pub declared: BTreeMap<(PathPattern, String), Promises>,
     /// Where each program was when it ran.
     pub executables: BTreeMap<PathPattern, PathBuf>,
     /// The program asked for an io_uring and was told that there is none.
@@ -42,6 +45,7 @@ impl Learned {
         for (row, count) in other.thread_counts {
             *self.thread_counts.entry(row).or_default() += count;
         }
+        self.declared.extend(other.declared);
         self.executables.extend(other.executables);
         self.was_refused_io_uring |= other.was_refused_io_uring;
         self.filters_itself |= other.filters_itself;
@@ -110,7 +114,10 @@ impl<'a> Builder<'a> {
                 self.runtime.behaviour(operation)
             };
             if behaviour.is_none_or(|known| !known.is_exempt) {
-                thread.threadbox.extend(Promise::each(threadbox::needs(operation)));
+                let needs = threadbox::needs(operation);
+                thread.threadbox.extend(Promise::each(needs));
+                let is_beyond = needs.contains(Promises::NEVER) || operation.call.is_compat();
+                self.program.beyond_threadbox.extend(is_beyond.then(|| operation.call.to_string()));
             }
             self.steps.push(Step { operation, when: is_ordered.then_some(tally), behaviour });
         }
@@ -199,6 +206,7 @@ impl Observations {
         let (mut thread_counts, mut executables, mut moves) =
             (BTreeMap::new(), BTreeMap::new(), Vec::new());
 
+        let mut declared = BTreeMap::new();
         for record in &self.programs {
             let path = speller.name(&record.path);
             let mut builder = Builder {
@@ -215,6 +223,8 @@ impl Observations {
             builder.add_loader(&record.loader);
             for (name, row) in self.rows(record) {
                 *thread_counts.entry((path.clone(), name.clone())).or_default() += row.threads;
+                declared
+                    .extend(row.declared.map(|promises| ((path.clone(), name.clone()), promises)));
                 builder.add_thread(
                     name,
                     &row.seen,
@@ -235,6 +245,7 @@ impl Observations {
         Learned {
             policy,
             thread_counts,
+            declared,
             executables,
             was_refused_io_uring: self.all_operations().any(is_refused_io_uring),
             filters_itself: self.all_operations().any(installs_filter),

@@ -15,12 +15,12 @@ mod runtime;
 pub mod seccomp;
 mod spelling;
 mod start_up;
-mod threadbox;
+pub mod threadbox;
 pub mod unveil;
 
 pub use access::accesses;
 pub use derive::Learned;
 pub use network::endpoint;
 pub use observations::{Observations, UNNAMED, thread_row};
-pub use runtime::is_left_out;
+pub use runtime::{is_exempt, is_left_out};
 pub use start_up::remedy;

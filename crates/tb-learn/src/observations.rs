@@ -6,6 +6,7 @@ use std::{
 };
 
 use foldhash::HashMap;
+use tb_abi::promise::Promises;
 use tb_policy::{
     Gap, Variables,
     event::{Address, Event, Origin, Phase, SharedOperation, Tally, ThreadId},
@@ -26,6 +27,7 @@ pub(crate) struct Row {
     pub(crate) threads: usize,
     /// Whether a program's first thread is among them.
     pub(crate) has_first: bool,
+    pub(crate) declared: Option<Promises>,
 }
 
 #[derive(Default)]
@@ -100,6 +102,11 @@ impl Observations {
             Event::Began(variables) => self.variables = variables,
             Event::Started { thread, origin } => drop(self.start(thread, origin)),
             Event::Named { thread, name } => drop(self.settle(thread, Some(&name))),
+            Event::Labelled { thread, label, promises } => {
+                if let Some(row) = self.settle_as(thread, |_| escape(&label)) {
+                    row.declared = Some(Promises(promises));
+                }
+            }
             Event::Ended { thread } => drop(self.settle(thread, None)),
             Event::Gap(gap) => drop(self.gaps.insert(gap)),
             Event::Performed { thread, phase, operation, tally } => {
@@ -162,9 +169,18 @@ impl Observations {
 
     /// Gives a thread that has no row yet the one for `name`, or the one for threads of its kind.
     fn settle(&mut self, thread: ThreadId, name: Option<&[u8]>) -> Option<()> {
+        self.settle_as(thread, |record| thread_row(name, record.is_first, record.is_forked))
+            .map(drop)
+    }
+
+    fn settle_as(
+        &mut self,
+        thread: ThreadId,
+        name: impl FnOnce(&ThreadRecord) -> String,
+    ) -> Option<&mut Row> {
         let record =
             self.threads.get_mut(thread.0 as usize).filter(|record| record.row.is_none())?;
-        let name = thread_row(name, record.is_first, record.is_forked);
+        let name = name(record);
         let rows = &mut self.programs[record.program as usize].rows;
         let index = *rows.entry((name, record.is_forked)).or_insert_with(|| {
             self.rows.push(Row::default());
@@ -175,12 +191,12 @@ impl Observations {
         let row = &mut self.rows[index as usize];
         row.threads += 1;
         row.has_first |= record.is_first && !record.is_forked;
-        let mut seen = self.nameless.remove(&thread)?;
+        let mut seen = self.nameless.remove(&thread).unwrap_or_default();
         if seen.len() > row.seen.len() {
             std::mem::swap(&mut seen, &mut row.seen);
         }
         seen.into_iter().for_each(|(operation, tally)| count(&mut row.seen, operation, tally));
-        Some(())
+        Some(row)
     }
 
     /// Gives rows to the threads that were still running when the recording stopped.

@@ -10,7 +10,7 @@ use crate::rules::{
     CLONES, HARMLESS_PRCTL, INTERNET, NOT_ON_OTHER, OPENS, Rule, SENDS, SET_IDS, SIGNALS, TMPFILE,
     Table, UNIX,
     When::{self, *},
-    values,
+    combinations, values,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,13 +31,7 @@ impl Need {
     }
 }
 
-const NAMESPACES: i32 = CLONE_NEWNS
-    | CLONE_NEWUSER
-    | CLONE_NEWPID
-    | CLONE_NEWNET
-    | CLONE_NEWIPC
-    | CLONE_NEWUTS
-    | CLONE_NEWCGROUP;
+const NAMESPACES: i32 = tb_abi::promise::NAMESPACES as i32;
 const CREATES: When = Has(Field::Flags, O_CREAT | TMPFILE);
 const READS_TOO: When = Has(Field::Flags, O_RDWR);
 const WRITES: When = Has(Field::Flags, O_WRONLY);
@@ -214,19 +208,9 @@ pub fn filter_cases(promises: &BTreeSet<Pledge>) -> Vec<(Syscall, Vec<Test>, boo
             .filter(|name| *name != "clone3" && *name != "openat2")
             .map(Syscall::named)
         {
-            let each: Vec<_> = conditions.iter().map(|when| when.as_tests(call)).collect();
+            let each: Vec<_> = conditions.iter().map(|when| when.as_tests(call, &[])).collect();
             if is_allowed || each.iter().all(Option::is_some) {
-                let combinations = each.into_iter().flatten().fold(
-                    vec![Vec::new()],
-                    |so_far, choices: Vec<Test>| {
-                        so_far
-                            .iter()
-                            .flat_map(|tests| {
-                                choices.iter().map(move |&test| [&tests[..], &[test]].concat())
-                            })
-                            .collect()
-                    },
-                );
+                let combinations = combinations(each.into_iter().flatten().collect());
                 cases.extend(combinations.into_iter().map(|tests| (call, tests, is_allowed)));
             }
         }

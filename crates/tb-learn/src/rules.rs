@@ -2,6 +2,7 @@
 //! it and whose conditions all hold.
 
 use foldhash::HashMap;
+use tb_abi::{promise::HARMLESS_PRCTLS, spec::whom};
 use tb_policy::{
     Syscall,
     event::{Address, Operation, Target},
@@ -31,7 +32,8 @@ pub(crate) enum When {
 
 impl When {
     /// Tests on registers, of which any one makes the condition hold. `None` if there are none such.
-    pub(crate) fn as_tests(self, call: Syscall) -> Option<Vec<Test>> {
+    /// `own` has the caller's ids, as far as they are known.
+    pub(crate) fn as_tests(self, call: Syscall, own: &[u32]) -> Option<Vec<Test>> {
         let test = |field, mask: i32, value: i32| match Signature::of(call)
             .values
             .iter()
@@ -51,6 +53,12 @@ impl When {
                 .map(|bit| test(field, bit, bit))
                 .collect(),
             Self::Lacks(field, bits) => Some(vec![test(field, bits, 0)?]),
+            Self::Is(Field::Whom, values) => {
+                let ids = values
+                    .iter()
+                    .flat_map(|&value| if value == i64::from(whom::ZERO) { &[0] } else { own });
+                Some(ids.map(|&id| Test::equals(0, id)).collect())
+            }
             Self::Is(field, values) => {
                 values.iter().map(|&value| test(field, !0, value as i32)).collect()
             }
@@ -127,33 +135,56 @@ pub(crate) const SET_IDS: &str =
 pub(crate) const TMPFILE: i32 = libc::O_TMPFILE & !libc::O_DIRECTORY;
 pub(crate) const INTERNET: When = When::Family(&[libc::AF_INET, libc::AF_INET6]);
 pub(crate) const UNIX: When = When::Family(&[libc::AF_UNIX]);
-pub(crate) const ON_CALLER: When = When::Is(Field::Whom, values![tb_abi::spec::whom::CALLER]);
-pub(crate) const NOT_ON_OTHER: When =
-    When::Is(Field::Whom, values![tb_abi::spec::whom::CALLER, tb_abi::spec::whom::ZERO]);
+pub(crate) const ON_CALLER: When = When::Is(Field::Whom, values![whom::CALLER]);
+pub(crate) const NOT_ON_OTHER: When = When::Is(Field::Whom, values![whom::CALLER, whom::ZERO]);
 
-/// The `prctl` options that only ask, name the thread or its memory, or tighten a sandbox.
-pub(crate) const HARMLESS_PRCTL: When = {
-    use libc::*;
-    const PR_GET_AUXV: i32 = 0x4155_5856;
-    When::Is(
-        Field::Request,
-        values![
-            PR_SET_NAME,
-            PR_GET_NAME,
-            PR_SET_VMA,
-            PR_GET_SECCOMP,
-            PR_SET_SECCOMP,
-            PR_GET_NO_NEW_PRIVS,
-            PR_SET_NO_NEW_PRIVS,
-            PR_CAPBSET_READ,
-            PR_GET_DUMPABLE,
-            PR_GET_PDEATHSIG,
-            PR_GET_KEEPCAPS,
-            PR_GET_SECUREBITS,
-            PR_GET_TIMERSLACK,
-            PR_GET_THP_DISABLE,
-            PR_GET_TID_ADDRESS,
-            PR_GET_AUXV,
-        ],
-    )
-};
+pub(crate) const HARMLESS_PRCTL: When = When::Is(Field::Request, &{
+    let mut options = [0; HARMLESS_PRCTLS.len()];
+    let mut index = 0;
+    while index < options.len() {
+        options[index] = HARMLESS_PRCTLS[index] as i64;
+        index += 1;
+    }
+    options
+});
+
+/// Every way to take one test from each list.
+pub(crate) fn combinations(lists: Vec<Vec<Test>>) -> Vec<Vec<Test>> {
+    lists.into_iter().fold(vec![Vec::new()], |so_far, choices| {
+        so_far
+            .iter()
+            .flat_map(|tests| choices.iter().map(move |&test| [&tests[..], &[test]].concat()))
+            .collect()
+    })
+}
+
+#[cfg(test)]
+impl When {
+    /// In words, as a condition on these calls.
+    pub(crate) fn describe(self, calls: &str) -> String {
+        use tb_policy::constants::{CLONE_FLAGS, OPEN_FLAGS, PRCTLS, spell};
+        let flags = |bits: i32| {
+            let group = if calls == OPENS { OPEN_FLAGS } else { CLONE_FLAGS };
+            (0..32)
+                .map(|bit| 1 << bit)
+                .filter(|bit| bits as u32 & bit != 0)
+                .map(|bit| spell(group, bit))
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        match self {
+            Self::Has(_, bits) => format!("with any of {}", flags(bits)),
+            Self::Lacks(Field::Sets, _) => "only asking".to_owned(),
+            Self::Lacks(_, bits) => format!("with none of {}", flags(bits)),
+            Self::Is(Field::Whom, _) => "on the caller itself".to_owned(),
+            Self::Is(_, options) => options
+                .iter()
+                .map(|&option| spell(PRCTLS, option as u32))
+                .collect::<Vec<_>>()
+                .join(", "),
+            Self::Family([libc::AF_UNIX]) => "AF_UNIX".to_owned(),
+            Self::SocketPath => "to a path".to_owned(),
+            _ => unreachable!("no table in the book has it"),
+        }
+    }
+}

@@ -182,6 +182,11 @@ impl<'a> Runtime<'a> {
     }
 }
 
+/// Whether a thread may try to open a path without the promise for it. It allocates nothing.
+pub fn is_exempt(path: &Path) -> bool {
+    listed(path).is_some_and(|known| known.is_exempt)
+}
+
 fn listed(path: &Path) -> Option<&'static Behaviour> {
     BEHAVIOURS.iter().find(|known| is_listed(known.paths, path))
 }

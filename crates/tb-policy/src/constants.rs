@@ -215,6 +215,7 @@ pub const PRCTLS: Group = group![
     PR_GET_SPECULATION_CTRL,
     PR_SET_SPECULATION_CTRL,
     PR_GET_AUXV = 0x4155_5856,
+    THREADBOX = tb_abi::threadbox::OPTION,
 ];
 
 const OTHERS: Group = group![

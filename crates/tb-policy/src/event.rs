@@ -12,10 +12,11 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use tb_abi::spec::whom;
 
 use crate::{
     Gap, Syscall, Variables, raw_path,
-    signature::{Field, Operand, Signature, Usage},
+    signature::{Field, Operand, Signature, Source, Usage},
 };
 
 /// One thread, in one program, under one name. Ids count up from 0 in a recording.
@@ -44,6 +45,13 @@ pub enum Event {
     },
     Ended {
         thread: ThreadId,
+    },
+    /// The thread has declared Threadbox promises, as the bits of [`tb_abi::promise::Promises`],
+    /// and is known by `label`. It has done nothing yet.
+    Labelled {
+        thread: ThreadId,
+        label: Vec<u8>,
+        promises: u8,
     },
     /// Something that could change the policy was not recorded.
     Gap(Gap),
@@ -268,6 +276,25 @@ impl Operation {
     /// A call with no arguments that matter.
     pub fn bare(call: Syscall, outcome: Outcome) -> Self {
         Self { call, outcome, values: [0; 3], targets: Vec::new(), through_ring: false }
+    }
+
+    /// As much of a call as its registers tell. `is_caller` is asked about a process or thread id.
+    pub fn from_registers(
+        call: Syscall,
+        registers: [u64; 6],
+        is_caller: impl Fn(u32) -> bool,
+    ) -> Self {
+        let mut operation = Self::bare(call, Outcome::Unknown);
+        let register = |index: u8| registers[usize::from(index)];
+        for (value, &(_, source)) in operation.values.iter_mut().zip(Signature::of(call).values) {
+            *value = match source {
+                Source::Bits(index, mask) => register(index) as u32 & mask,
+                Source::Present(index) => (register(index) != 0).into(),
+                Source::Whom(index) => whom::of(register(index) as u32, &is_caller),
+                Source::PointedBits(..) | Source::CarriesDescriptors(_) => 0,
+            };
+        }
+        operation
     }
 
     pub fn name(&self) -> &'static str {

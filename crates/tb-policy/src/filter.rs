@@ -6,6 +6,7 @@ use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W,
     sock_filter,
 };
+use tb_abi::threadbox::{OPTION, answer};
 
 use crate::Syscall;
 
@@ -33,6 +34,10 @@ pub struct Test {
 }
 
 impl Test {
+    pub const fn equals(argument: u8, value: u32) -> Self {
+        Self { argument, mask: !0, value }
+    }
+
     pub fn holds(self, argument: u32) -> bool {
         argument & self.mask == self.value
     }
@@ -44,6 +49,8 @@ type Cases = Vec<(Vec<Test>, u32)>;
 /// What each call gets.
 pub struct Verdicts {
     otherwise: u32,
+    /// For every call that is not native, in place of its cases.
+    other_abis: Option<u32>,
     /// Native calls from this number up get ENOSYS, as they do from a kernel that lacks them.
     first_unknown: Option<u32>,
     cases: BTreeMap<u32, Cases>,
@@ -82,13 +89,15 @@ fn only_if(comparison: u32, k: u32, wanted: bool, then: Vec<sock_filter>) -> Vec
 
 impl Verdicts {
     pub fn new(otherwise: u32) -> Self {
-        Self { otherwise, first_unknown: None, cases: BTreeMap::new() }
+        Self { otherwise, other_abis: None, first_unknown: None, cases: BTreeMap::new() }
     }
 
     /// For recording: `io_uring_setup` gets ENOSYS unless it is allowed, since a ring's work passes
-    /// no syscall filter, and programs fall back from it.
+    /// no syscall filter, and programs fall back from it. A Threadbox declaration is told that
+    /// tb is learning, which is the only way to keep one from being enforced.
     pub fn for_recording(otherwise: u32, allow_io_uring: bool) -> Self {
         let mut verdicts = Self::new(otherwise);
+        verdicts.add(Syscall::named("prctl"), &[Test::equals(0, OPTION)], fail(answer::LEARNING));
         if !allow_io_uring {
             verdicts.add_for_each_abi("io_uring_setup", &[], NO_SUCH_CALL);
         }
@@ -100,10 +109,20 @@ impl Verdicts {
         self.first_unknown = Syscall::all().map(|call| call.number() + 1).max();
     }
 
+    pub fn for_other_abis(&mut self, action: u32) {
+        self.other_abis = Some(action);
+    }
+
+    /// Whether a call goes to the listener, for some arguments.
+    pub fn may_notify(&self, call: Syscall) -> bool {
+        self.cases.get(&call.to_wire()).into_iter().flatten().any(|(_, action)| *action == NOTIFY)
+    }
+
     /// What a call with these arguments gets.
     pub fn verdict(&self, call: Syscall, arguments: [u64; 6]) -> u32 {
         let holds = |test: &Test| test.holds(arguments[usize::from(test.argument)] as u32);
         match self.cases.get(&call.to_wire()) {
+            _ if let Some(action) = self.other_abis.filter(|_| call.is_compat()) => action,
             Some(cases) => cases
                 .iter()
                 .find(|(tests, _)| tests.iter().all(holds))
@@ -161,7 +180,9 @@ impl Verdicts {
 
     pub fn compile(&self) -> Filter {
         let mut program = vec![load(4)];
-        for (architecture, is_compat) in [(NATIVE_ARCHITECTURE, false), (COMPAT_ARCHITECTURE, true)]
+        for (architecture, is_compat) in [(NATIVE_ARCHITECTURE, false)]
+            .into_iter()
+            .chain(self.other_abis.is_none().then_some((COMPAT_ARCHITECTURE, true)))
         {
             let all = self.cases.iter().map(|(&wire, cases)| (Syscall::from_wire(wire), cases));
             let calls: Vec<_> = all
@@ -180,7 +201,7 @@ impl Verdicts {
                 [vec![load(0)], self.search(&calls, &unlisted)].concat(),
             ));
         }
-        program.push(verdict(self.otherwise));
+        program.push(verdict(self.other_abis.unwrap_or(self.otherwise)));
         Filter(program)
     }
 }

@@ -30,6 +30,8 @@ pub struct Program {
     pub start_up_ends: BTreeSet<String>,
     /// Calls that no pledge promise allows.
     pub beyond_pledge: BTreeSet<String>,
+    /// Calls that no Threadbox promise allows.
+    pub beyond_threadbox: BTreeSet<String>,
     pub network: BTreeSet<Endpoint>,
     pub paths: Paths,
     pub descriptors: BTreeMap<String, BTreeSet<Right>>,
@@ -150,6 +152,7 @@ impl Program {
             start_up_ends,
             capsicum,
             beyond_pledge,
+            beyond_threadbox,
             network,
             paths,
             descriptors,
@@ -163,6 +166,7 @@ impl Program {
         self.capsicum.enter.extend(capsicum.enter);
         self.capsicum.later.extend(capsicum.later);
         self.beyond_pledge.extend(beyond_pledge);
+        self.beyond_threadbox.extend(beyond_threadbox);
         self.network.extend(network);
         merge_maps(&mut self.paths, paths, BTreeSet::extend);
         merge_maps(&mut self.descriptors, descriptors, BTreeSet::extend);

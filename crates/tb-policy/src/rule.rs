@@ -35,13 +35,7 @@ macro_rules! open_cases {
     };
 }
 
-const NAMESPACES: i32 = CLONE_NEWNS
-    | CLONE_NEWUSER
-    | CLONE_NEWPID
-    | CLONE_NEWNET
-    | CLONE_NEWIPC
-    | CLONE_NEWUTS
-    | CLONE_NEWCGROUP;
+const NAMESPACES: i32 = tb_abi::promise::NAMESPACES as i32;
 
 /// What glibc passes for a thread, and for `posix_spawn`. It falls back to `clone` for both.
 const LIBC_THREAD: i32 = CLONE_VM
@@ -160,7 +154,7 @@ impl Rule {
 
     /// What a filter must check, all of it.
     pub fn tests(self) -> Vec<Test> {
-        let exactly = |argument, value| Test { argument, mask: !0, value };
+        let exactly = Test::equals;
         match form(self.call).zip(self.narrowing) {
             None => Vec::new(),
             Some((Form::Cases(cases), [index, ..])) => {

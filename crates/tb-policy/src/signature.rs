@@ -244,6 +244,7 @@ const EFFECTS: &[(&str, u8)] = &[
     ("select pselect6", effect::SELECT),
     ("sendmmsg", effect::MESSAGES),
     ("io_uring_enter", effect::RING),
+    ("prctl", effect::PRCTL),
 ];
 
 #[cfg(test)]

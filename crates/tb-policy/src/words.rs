@@ -124,6 +124,11 @@ impl Promise {
         }
     }
 
+    /// Those of `promises` by which a thread can start something that is not sandboxed.
+    pub fn ways_out(promises: &BTreeSet<Self>) -> impl Iterator<Item = Self> {
+        [Self::Proc, Self::Threading].into_iter().filter(|promise| promises.contains(promise))
+    }
+
     pub fn each(set: Promises) -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(move |promise| set.contains(promise.bit()))
     }

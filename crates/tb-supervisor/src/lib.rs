@@ -16,6 +16,7 @@ mod user;
 mod waker;
 
 pub use launch::{Child, Launch, LaunchError, Status, open_pidfd};
+pub use listener::{Listener, Request};
 pub use signals::{Signals, Stop};
 pub use supervisor::{Call, Ending, Entry, Observer, Supervisor, Task, Tracing, Verdict};
 pub use user::Invoker;

@@ -1,7 +1,7 @@
 //! The seccomp listener: calls that wait for tb's verdict.
 
 use std::{
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
@@ -30,15 +30,15 @@ pub(crate) fn cancel_wait() {
     BUFFER.flags.store(1, Relaxed);
 }
 
-pub(crate) struct Listener(OwnedFd);
+pub struct Listener(OwnedFd);
 
-pub(crate) struct Request {
+pub struct Request {
     id: u64,
-    pub(crate) call: Call,
+    pub call: Call,
 }
 
 impl Listener {
-    pub(crate) fn new(descriptor: OwnedFd) -> Self {
+    pub fn new(descriptor: OwnedFd) -> Self {
         const SET_FLAGS: libc::c_ulong = 0x4008_2104;
         const SYNC_WAKE_UP: u64 = 1;
         // From Linux 6.6, this hands the CPU straight over, which is several times as fast.
@@ -47,8 +47,8 @@ impl Listener {
         Self(descriptor)
     }
 
-    /// Waits for a call, unless `is_cancelled` or until [`cancel_wait`].
-    pub(crate) fn receive(&self, is_cancelled: impl Fn() -> bool) -> Option<Request> {
+    /// Waits for a call, unless `is_cancelled` or until the supervisor is woken.
+    pub fn receive(&self, is_cancelled: impl Fn() -> bool) -> Option<Request> {
         BUFFER.flags.store(0, Relaxed);
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
         if is_cancelled() {
@@ -73,16 +73,20 @@ impl Listener {
         Some(Request { id: word(&BUFFER.id), call })
     }
 
-    /// Whether the call still waits, so that what was read about its task was about that task.
-    pub(crate) fn is_waiting(&self, request: &Request) -> bool {
-        // SAFETY: the request reads the id.
-        unsafe {
+    /// Kills the caller's process. It dies before it has an answer, so it does nothing more.
+    pub fn kill(&self, request: &Request) {
+        // SAFETY: the request reads the id. While that is valid, the task's id is still its own.
+        let is_waiting = unsafe {
             libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &request.id) == 0
+        };
+        if is_waiting {
+            // SAFETY: the call takes no pointers. SIGKILL to one thread ends them all.
+            unsafe { libc::syscall(libc::SYS_tkill, request.call.task, libc::SIGKILL) };
         }
     }
 
     /// The task may have been killed meanwhile, which is no error.
-    pub(crate) fn answer(&self, request: &Request, verdict: Verdict) {
+    pub fn answer(&self, request: &Request, verdict: Verdict) {
         let (error, flags) = match verdict {
             Verdict::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Verdict::Done => (0, 0),
@@ -109,5 +113,11 @@ impl Listener {
         let response = libc::seccomp_notif_resp { id: request.id, val: 0, error, flags };
         // SAFETY: `response` is the request's struct.
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) };
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -16,7 +16,7 @@ use tb_policy::{Syscall, filter::NATIVE_ARCHITECTURE};
 use crate::{
     Child, Launch, LaunchError, Signals, Status,
     listener::{Listener, Request},
-    proc::{self, TaskStatus, pid},
+    proc::{self, pid},
     tracer::{Stopped, Tracer},
     waker::Waker,
 };
@@ -237,10 +237,7 @@ impl<'a> Supervisor<'a> {
             true => observer.intercepted(call),
         };
         if let Verdict::Kill = verdict {
-            // It dies before it has an answer, so it does nothing more.
-            let process =
-                TaskStatus::of(call.task).number("Tgid").filter(|_| listener.is_waiting(request));
-            process.into_iter().for_each(|process| _ = kill(pid(process), Signal::SIGKILL));
+            listener.kill(request);
             self.was_killed = true;
             self.signal_tree(Signal::SIGKILL);
         }

@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use tb_abi::spec::{effect, whom};
+use tb_abi::{
+    spec::{effect, whom},
+    threadbox::{OPTION, Word},
+};
 use tb_policy::{
     Syscall,
     event::{Address, Descriptor, Object, Operation, Outcome, Role, Target},
@@ -17,6 +20,8 @@ const THREAD_NAME_BYTES: usize = 15;
 /// A call's arguments, by position. `None` means that one cannot be read.
 pub(crate) trait Arguments {
     fn number(&mut self, index: u8) -> Option<u32>;
+    /// All 64 bits.
+    fn word(&mut self, index: u8) -> Option<u64>;
     fn is_present(&mut self, index: u8) -> Option<bool>;
     /// The flags at the start of the struct that an argument points to.
     fn pointed_bits(&mut self, index: u8) -> Option<u32>;
@@ -66,11 +71,9 @@ impl<A: Arguments> Reader<'_, A> {
             Source::Bits(index, mask) => self.arguments.number(index)? & mask,
             Source::Present(index) => self.arguments.is_present(index)?.into(),
             Source::PointedBits(index, mask) => self.arguments.pointed_bits(index)? & mask,
-            Source::Whom(index) => match self.arguments.number(index)? {
-                0 => whom::ZERO,
-                id if self.arguments.is_caller(id) => whom::CALLER,
-                _ => whom::OTHER,
-            },
+            Source::Whom(index) => {
+                whom::of(self.arguments.number(index)?, |id| self.arguments.is_caller(id))
+            }
             Source::CarriesDescriptors(index) => self.arguments.message(index, item)?.1.into(),
         })
     }
@@ -215,11 +218,24 @@ impl Reading {
     }
 }
 
-/// The name that an operation gives a thread, and that thread's id if it is not the caller.
-pub(crate) fn naming(
-    operation: &Operation,
-    arguments: &mut impl Arguments,
-) -> Option<(Option<u32>, Vec<u8>)> {
+pub(crate) enum Naming {
+    /// With the thread's id, if it is not the caller.
+    Name(Option<u32>, Vec<u8>),
+    /// A Threadbox declaration, or a part of one.
+    Declaration(Word, [u64; 3]),
+}
+
+/// What an operation does to the name of a thread.
+pub(crate) fn naming(operation: &Operation, arguments: &mut impl Arguments) -> Option<Naming> {
+    if operation.name() == "prctl" && operation.values[0] == OPTION {
+        return Some(Naming::Declaration(
+            Word(arguments.number(1)?),
+            [arguments.word(2)?, arguments.word(3)?, arguments.word(4)?],
+        ));
+    }
+    if matches!(operation.outcome, Outcome::Failed(_)) {
+        return None;
+    }
     let (thread, mut name) = match operation.name() {
         "prctl" if operation.values[0] == libc::PR_SET_NAME as u32 => (None, arguments.string(1)?),
         "write" => {
@@ -234,5 +250,5 @@ pub(crate) fn naming(
     name.truncate(
         name.iter().position(|&byte| byte == 0).unwrap_or(usize::MAX).min(THREAD_NAME_BYTES),
     );
-    Some((thread, name))
+    Some(Naming::Name(thread, name))
 }

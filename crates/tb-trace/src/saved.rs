@@ -40,6 +40,7 @@ enum Frame {
     Gap(Gap),
     /// With the CRC-32 of the frames before it.
     End(u32),
+    Labelled(ThreadId, Vec<u8>, u8),
 }
 
 pub struct Writer<W> {
@@ -72,6 +73,7 @@ impl<W: Write> Writer<W> {
             }
             Event::Started { thread, origin } => Frame::Started(thread, origin),
             Event::Named { thread, name } => Frame::Named(thread, name),
+            Event::Labelled { thread, label, promises } => Frame::Labelled(thread, label, promises),
             Event::Ended { thread } => Frame::Ended(thread),
             Event::Gap(gap) => Frame::Gap(gap),
             Event::Performed { thread, phase, operation, tally: Tally { count, first, last } } => {
@@ -160,6 +162,9 @@ pub fn read(mut input: impl BufRead, sink: &mut dyn Sink) -> Result<(), ReadErro
             }
             Frame::Started(thread, origin) => Some(Event::Started { thread, origin }),
             Frame::Named(thread, name) => Some(Event::Named { thread, name }),
+            Frame::Labelled(thread, label, promises) => {
+                Some(Event::Labelled { thread, label, promises })
+            }
             Frame::Ended(thread) => Some(Event::Ended { thread }),
             Frame::Gap(gap) => Some(Event::Gap(gap)),
         };

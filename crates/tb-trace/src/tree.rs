@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, path::PathBuf};
 
 use foldhash::HashMap;
+use tb_abi::threadbox::Label;
 use tb_policy::{
     Gap, Syscall,
     event::{Event, Operation, Origin, Outcome, Phase, SharedOperation, Tally, Target, ThreadId},
@@ -11,7 +12,7 @@ use tb_supervisor::Task;
 
 use crate::{
     Sink,
-    arguments::Reading,
+    arguments::{Naming, Reading},
     resolve::{Resolver, with_own_proc},
 };
 
@@ -21,6 +22,10 @@ struct State {
     thread: Option<ThreadId>,
     /// The names that it has had, so that going back to one makes no new thread.
     names: HashMap<Vec<u8>, ThreadId>,
+    /// Its Threadbox label, as far as that has come.
+    label: Label,
+    /// It goes by that label, whatever it is named from now on.
+    is_labelled: bool,
     /// It only does work for `thread`, which is another task's.
     is_worker: bool,
     /// Repeats that have not been reported, for sources that see every call.
@@ -126,7 +131,29 @@ impl<'a> Tree<'a> {
         self.sink.event(Event::Performed { thread, phase, operation, tally });
     }
 
+    pub(crate) fn named(&mut self, task: Task, naming: Naming) {
+        let (word, part) = match naming {
+            Naming::Name(whom, name) => return self.renamed(whom.unwrap_or(task), &name),
+            Naming::Declaration(word, part) => (word, part),
+        };
+        let Some(state) = self.tasks.get_mut(&task).filter(|state| !state.is_labelled) else {
+            return;
+        };
+        state.label.0[word.part()] = part;
+        let label = state.label.bytes().to_vec();
+        let Some(former) = state.thread.filter(|_| !word.continues() && !label.is_empty()) else {
+            return;
+        };
+        // What it did before is not the label's.
+        let thread = self.begin(task, Origin::Rename(former));
+        self.tasks.entry(task).and_modify(|state| state.is_labelled = true);
+        self.sink.event(Event::Labelled { thread, label, promises: word.promises().0 });
+    }
+
     pub(crate) fn renamed(&mut self, task: Task, name: &[u8]) {
+        if self.tasks.get(&task).is_some_and(|state| state.is_labelled) {
+            return;
+        }
         let Some(mut state) = self.tasks.remove(&task) else { return };
         if let Some(&known) = state.names.get(name) {
             state.thread = Some(known);

@@ -89,6 +89,7 @@ impl Writer<'_> {
             start_up_ends,
             capsicum,
             beyond_pledge,
+            beyond_threadbox,
             network,
             paths,
             descriptors,
@@ -105,6 +106,7 @@ impl Writer<'_> {
         }
         self.list_if_any("start_up_ends", start_up_ends);
         self.list_if_any("beyond_pledge", beyond_pledge);
+        self.list_if_any("beyond_threadbox", beyond_threadbox);
         self.list_if_any("network", network);
         self.map(&["programs", path, "paths"], paths);
         self.map(&["programs", path, "descriptors"], descriptors);

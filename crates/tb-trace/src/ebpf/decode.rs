@@ -7,7 +7,8 @@ use indexmap::IndexSet;
 use tb_abi::{
     maps::{BUCKETS, DESCRIBED, Loss, Progress, Slot, WAYS, described_index},
     spec::CALL_INDEXES,
-    wire::{Lifecycle, Sighting, kind},
+    threadbox::Word,
+    wire::{Declaration, Lifecycle, Sighting, kind},
 };
 use tb_policy::{
     Gap, Syscall,
@@ -16,6 +17,7 @@ use tb_policy::{
 
 use super::describe::Description;
 use crate::{
+    arguments::Naming,
     resolve::{Resolver, with_own_proc},
     tree::Tree,
 };
@@ -82,6 +84,11 @@ impl<'a> Decoder<'a> {
     pub(super) fn decode(&mut self, record: &[u8]) {
         let decoded = match split(record) {
             Some((kind::CALL | kind::LOADER_CALL | kind::EXEC, _)) => self.sighting(record),
+            Some((kind::DECLARATION, _)) => {
+                split(record).map(|(Declaration { thread, word, label, .. }, _)| {
+                    self.tree.named(thread, Naming::Declaration(Word(word as u32), label));
+                })
+            }
             _ => split(record).map(|(record, _)| self.lifecycle(record)),
         };
         self.has_lost_track |= decoded.is_none();

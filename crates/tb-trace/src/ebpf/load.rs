@@ -7,7 +7,7 @@ use std::{
 };
 
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf,
     maps::{Map, MapData, RingBuf},
     programs::{BtfTracePoint, Lsm, Program},
 };
@@ -15,9 +15,13 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use tb_abi::maps::{BUCKETS, Bucket, Progress, Shared, Slot, Thread, WAYS};
 
-use super::{NoHooks, Unavailable, fit::fit, specs};
+use super::{
+    NoHooks, Unavailable,
+    fit::{KERNEL_BTF, load_object},
+    specs,
+};
 
-const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+static OBJECT: &[u8] = include_bytes!("../../probes/x86_64.bpf.o");
 
 /// The loaded probes, and tb's view of their maps.
 pub(super) struct Probes {
@@ -41,24 +45,9 @@ fn map_memory(ebpf: &Ebpf, name: &str, size: usize) -> io::Result<MmapRaw> {
 
 impl Probes {
     pub(super) fn load(buffer_bytes: u32, attaches: bool) -> Result<Self, Unavailable> {
-        let kernel_btf = std::fs::read(KERNEL_BTF).map_err(Unavailable::NoBtf)?;
-        // A new loader parses the kernel's BTF for itself, and will not share the result.
-        let (mut loader, parsed) = std::thread::scope(|scope| {
-            let parsed = scope.spawn(|| {
-                (fit(&kernel_btf, attaches), aya::Btf::parse(&kernel_btf, <_>::default()))
-            });
-            (EbpfLoader::new(), parsed.join().expect("parsing does not panic"))
-        });
-        drop(kernel_btf);
-        let (fitted, btf) = (parsed.0?, parsed.1.map_err(Unavailable::refused)?);
-        let mut ebpf = loader
-            .btf(None)
-            .allow_unsupported_maps()
-            .override_global("LAYOUT", bytemuck::bytes_of(&fitted.layout), true)
-            .map_max_entries("RECORDS", buffer_bytes)
-            .load(bytemuck::cast_slice(&fitted.object))
-            .map_err(Unavailable::refused)?;
-
+        let (mut ebpf, btf) = load_object(OBJECT, attaches, |loader| {
+            _ = loader.map_max_entries("RECORDS", buffer_bytes)
+        })?;
         let shared =
             map_memory(&ebpf, "SHARED", size_of::<Shared>()).map_err(Unavailable::refused)?;
         let seen = map_memory(&ebpf, "SEEN", BUCKETS * size_of::<Bucket>())
@@ -108,10 +97,7 @@ impl Probes {
         for (name, program) in self.ebpf.programs_mut().filter(|(name, _)| wanted(name)) {
             if let Program::Lsm(hook) = program {
                 let attached = Lsm::load(hook, name, &self.btf).and_then(|()| hook.attach());
-                attached.map_err(|error| match Unavailable::refused(error) {
-                    Unavailable::NotPermitted => NoHooks::NotPermitted,
-                    other => NoHooks::Refused(other),
-                })?;
+                attached.map_err(NoHooks::refused)?;
             }
         }
         Ok(())

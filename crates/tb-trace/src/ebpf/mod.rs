@@ -21,6 +21,7 @@ use tb_supervisor::{
     Ending, Launch, LaunchError, Signals, Task, filter::install, open_pidfd, proc::TaskStatus,
 };
 
+pub use self::fit::load_object;
 use self::{
     decode::Decoder,
     drain::{Batch, Subject},
@@ -48,11 +49,18 @@ pub enum NoHooks {
     Silent,
     #[error("the kernel does not permit LSM programs")]
     NotPermitted,
-    #[error("{}", .0.cause())]
+    #[error("{0}")]
     Refused(Unavailable),
 }
 
 impl NoHooks {
+    pub fn refused(error: impl Error + 'static) -> Self {
+        match Unavailable::refused(error) {
+            Unavailable::NotPermitted => Self::NotPermitted,
+            other => Self::Refused(other),
+        }
+    }
+
     pub fn remedy(&self) -> &'static str {
         match self {
             Self::Silent => "add `bpf` to `lsm=` on the kernel's command line, and reboot",
@@ -122,15 +130,11 @@ impl Recorder {
         allow_io_uring: bool,
         sink: &mut dyn Sink,
     ) -> Result<Ending, LaunchError> {
-        let filter = (!allow_io_uring).then(|| Verdicts::for_recording(ALLOW, false).compile());
+        let filter = Verdicts::for_recording(ALLOW, allow_io_uring).compile();
         // SAFETY: the closure only makes syscalls.
         let child = unsafe {
             launch.spawn(signals, || {
-                filter
-                    .iter()
-                    .try_for_each(install)
-                    .and_then(|()| launch.become_user())
-                    .map(|()| None)
+                install(&filter).and_then(|()| launch.become_user()).map(|()| None)
             })
         }?;
         let exit = open_pidfd(child.task).map_err(io::Error::from)?;

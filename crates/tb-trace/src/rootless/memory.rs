@@ -110,6 +110,10 @@ impl Arguments for Live<'_> {
         Some(self.argument(index) as u32)
     }
 
+    fn word(&mut self, index: u8) -> Option<u64> {
+        Some(self.argument(index))
+    }
+
     fn is_present(&mut self, index: u8) -> Option<bool> {
         Some(self.argument(index) != 0)
     }

@@ -24,7 +24,7 @@ use tb_supervisor::{
 
 pub(crate) use self::inspect::observe_sleeping;
 use self::observer::Recorder;
-pub use self::{inspect::Inspector, predict::as_seen_by};
+pub use self::{inspect::Inspector, predict::as_seen_by, start::Loader};
 use crate::{AttachError, Sink, running};
 
 /// Calls whose results matter and cannot be foreseen.

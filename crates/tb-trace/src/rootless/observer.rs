@@ -3,7 +3,10 @@
 use std::{cell::RefCell, rc::Rc};
 
 use foldhash::{HashMap, HashSet};
-use tb_abi::spec::effect;
+use tb_abi::{
+    spec::effect,
+    threadbox::{OPTION, answer},
+};
 use tb_policy::{
     Gap,
     event::{Origin, Outcome, Phase},
@@ -21,7 +24,7 @@ use super::{
 };
 use crate::{
     Sink,
-    arguments::{self, Reading},
+    arguments::{self, Naming, Reading},
     process::{Link, Process, socket},
     resolve::Resolver,
     running,
@@ -178,8 +181,11 @@ impl<'a> Recorder<'a> {
             self.tree.gap(Gap::Untracked);
             return None;
         };
-        if let Some((whom, name)) = naming {
-            self.tree.renamed(whom.map_or(call.task, |tid| self.sibling(call.task, tid)), &name);
+        match naming {
+            Some(Naming::Name(Some(tid), name)) => {
+                self.tree.renamed(self.sibling(call.task, tid), &name)
+            }
+            naming => naming.into_iter().for_each(|naming| self.tree.named(call.task, naming)),
         }
         let state = self.tasks.get_mut(&call.task)?;
         if Signature::of(call.syscall).effect == effect::SPAWN {
@@ -294,9 +300,9 @@ impl Observer for Recorder<'_> {
             }
             // It can only have been given a ring from outside.
             effect::RING => self.tree.gap(Gap::RingUnseen),
-            _ if self.refuses_io_uring && reading.operation.name() == "io_uring_setup" => {
+            _ if let Verdict::Fail(errno) = self.intercepted_again(call) => {
                 (verdict, reading.operation.outcome) =
-                    (Verdict::Fail(libc::ENOSYS), Outcome::Failed(libc::ENOSYS as u16));
+                    (Verdict::Fail(errno), Outcome::Failed(errno as u16));
             }
             _ if reading.operation.targets.is_empty() => {}
             _ => predict(
@@ -316,8 +322,11 @@ impl Observer for Recorder<'_> {
     }
 
     fn intercepted_again(&mut self, call: &Call) -> Verdict {
-        let is_refused = self.refuses_io_uring && call.syscall.native_name() == "io_uring_setup";
-        if is_refused { Verdict::Fail(libc::ENOSYS) } else { Verdict::Continue }
+        match call.syscall.native_name() {
+            "io_uring_setup" if self.refuses_io_uring => Verdict::Fail(libc::ENOSYS),
+            "prctl" if call.arguments[0] as u32 == OPTION => Verdict::Fail(answer::LEARNING),
+            _ => Verdict::Continue,
+        }
     }
 
     fn entered(&mut self, call: &Call) {

@@ -13,7 +13,7 @@ use tb_abi::maps::is_called_by_loader;
 use tb_supervisor::{Call, Entry, Task, proc};
 
 /// What tells whether a program is still in its loader.
-pub(super) struct Loader {
+pub struct Loader {
     pub(super) path: PathBuf,
     entry: Entry,
     executable: Range<u64>,
@@ -21,7 +21,7 @@ pub(super) struct Loader {
 
 impl Loader {
     /// `None` for a program that starts in its own code.
-    pub(super) fn of(task: Task, program: &Path, entry: Entry) -> Option<Self> {
+    pub fn of(task: Task, program: &Path, entry: Entry) -> Option<Self> {
         let maps = fs::read(format!("/proc/{task}/maps")).ok()?;
         let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| {
             let name = &line[line.iter().position(|&byte| byte == b'/')?..];
@@ -39,7 +39,7 @@ impl Loader {
         (path != program).then_some(Self { path, entry, executable })
     }
 
-    pub(super) fn makes(&self, call: &Call) -> bool {
+    pub fn makes(&self, call: &Call) -> bool {
         let mut first_word = [0; 8];
         !self.executable.contains(&call.instruction)
             && proc::read_memory(call.task, self.entry.stack - 8, &mut first_word).is_ok()

@@ -102,6 +102,10 @@ impl Arguments for Logged<'_> {
         values::number(self.argument(index)?)
     }
 
+    fn word(&mut self, index: u8) -> Option<u64> {
+        values::literal(self.argument(index)?)
+    }
+
     fn is_present(&mut self, index: u8) -> Option<bool> {
         Some(!self.argument(index)?.starts_with(b"NULL"))
     }

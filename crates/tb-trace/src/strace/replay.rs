@@ -237,10 +237,9 @@ impl<'a> Replay<'a> {
         };
         let mut reading = arguments::read(call, &mut logged, &mut self.resolver);
         reading.operation.outcome = outcome;
-        let mut naming = None;
+        let naming = arguments::naming(&reading.operation, &mut logged);
         if outcome == Outcome::Succeeded {
             follow(&mut logged, &mut reading, returned, result);
-            naming = arguments::naming(&reading.operation, &mut logged);
             if logged.has_unknown_socket {
                 self.tree.gap(Gap::UnknownSocket);
             }
@@ -253,9 +252,6 @@ impl<'a> Replay<'a> {
         let is_unreadable = (outcome == Outcome::Succeeded
             && !std::mem::replace(&mut reading.is_whole, true))
             || lacks_flags;
-        if let Some((whom, name)) = naming {
-            self.tree.renamed(whom.unwrap_or(task), &name);
-        }
         match (effect, outcome) {
             (effect::EXEC, Outcome::Succeeded) => drop(self.executed(task, &reading.operation)),
             (effect::SPAWN, Outcome::Succeeded) if returned != 0 => {
@@ -264,6 +260,7 @@ impl<'a> Replay<'a> {
             }
             _ => self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver),
         }
+        naming.into_iter().for_each(|naming| self.tree.named(task, naming));
         if name == "exit_group" {
             // With -qq, nothing else says that the other threads are gone.
             self.tasks.entry(task).and_modify(|state| state.process.borrow_mut().has_exited = true);

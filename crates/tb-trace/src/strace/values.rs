@@ -104,7 +104,7 @@ pub(super) fn string(text: &[u8]) -> Option<(Vec<u8>, bool)> {
     Some((unescape(quoted[1..].strip_suffix(b"\"")?), rest.starts_with(b"...")))
 }
 
-fn literal(text: &[u8]) -> Option<u64> {
+pub(super) fn literal(text: &[u8]) -> Option<u64> {
     match text {
         [b'-', rest @ ..] => {
             literal(rest.first().filter(|next| next.is_ascii_digit()).and(Some(rest))?)

@@ -20,53 +20,59 @@ static LAYOUT: Layout = Layout { offsets: [0; FIELD_PATHS.len()], word_type: 0, 
 const ENOSYS: i64 = 38;
 
 #[inline(always)]
-pub(crate) fn offset(field: Field) -> u64 {
+pub fn offset(field: Field) -> u64 {
     u64::from(opaque(&LAYOUT.offsets[field as usize]))
 }
 
 #[inline(always)]
-pub(crate) fn attaches() -> bool {
+pub fn attaches() -> bool {
     opaque(&LAYOUT.attaches) != 0
+}
+
+/// Before Linux 6.2, which also brought the cast, a look-up in task storage fails under contention.
+#[inline(always)]
+pub fn storage_may_miss() -> bool {
+    opaque(&LAYOUT.word_type) == 0
 }
 
 /// Reads a value that the compiler must assume nothing about, so that it keeps the bounds checks
 /// which the verifier needs.
 #[inline(always)]
-pub(crate) fn opaque<T: Copy>(value: &T) -> T {
+pub fn opaque<T: Copy>(value: &T) -> T {
     // SAFETY: a reference is valid to read.
     unsafe { ptr::read_volatile(value) }
 }
 
 /// A kernel pointer whose type the verifier knows, which makes reading it a plain load.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Typed(pub(crate) *mut u8);
+pub struct Typed(pub *mut u8);
 
 impl Typed {
     #[inline(always)]
-    pub(crate) fn current_task() -> Self {
+    pub fn current_task() -> Self {
         // SAFETY: the helper has no preconditions.
         Self(unsafe { helpers::bpf_get_current_task_btf() }.cast())
     }
 
     #[inline(always)]
-    pub(crate) fn get<T: Pod>(self, field: Field) -> T {
+    pub fn get<T: Pod>(self, field: Field) -> T {
         // SAFETY: the verifier checks the offset against the type, and a fault reads as zero.
         unsafe { self.0.add(offset(field) as usize).cast::<T>().read_volatile() }
     }
 
     #[inline(always)]
-    pub(crate) fn follow(self, field: Field) -> Self {
+    pub fn follow(self, field: Field) -> Self {
         Self(self.get::<u64>(field) as *mut u8)
     }
 
     /// A pointer field as a bare number, which the verifier lets anything be added to.
     #[inline(always)]
-    pub(crate) fn address(self, field: Field) -> u64 {
+    pub fn address(self, field: Field) -> u64 {
         read_field(self.0 as u64, field)
     }
 
     #[inline(always)]
-    pub(crate) fn place(self, field: Field) -> Place {
+    pub fn place(self, field: Field) -> Place {
         let dentry = Self(self.0.wrapping_add(size_of::<u64>())).get(field);
         Place { mount: self.get(field), dentry }
     }
@@ -74,43 +80,43 @@ impl Typed {
 
 /// The registers with which a task entered the kernel.
 #[derive(Clone, Copy)]
-pub(crate) struct Registers {
-    pub(crate) saved: Typed,
-    pub(crate) is_compat: bool,
+pub struct Registers {
+    pub saved: Typed,
+    pub is_compat: bool,
 }
 
 impl Registers {
     #[inline(always)]
-    pub(crate) fn new(task: Typed, saved: Typed) -> Self {
+    pub fn new(task: Typed, saved: Typed) -> Self {
         Self { saved, is_compat: task.get::<u32>(Field::TaskStatus) & STATUS_COMPAT != 0 }
     }
 
     #[inline(always)]
-    pub(crate) fn of(task: Typed) -> Self {
+    pub fn of(task: Typed) -> Self {
         // SAFETY: the verifier checks that this is a task.
         Self::new(task, Typed(unsafe { helpers::bpf_task_pt_regs(task.0.cast()) } as *mut u8))
     }
 
     /// The latest call, or `None` after an interrupt, a fault or a return from a signal handler.
     #[inline(always)]
-    pub(crate) fn call(self) -> Option<u32> {
+    pub fn call(self) -> Option<u32> {
         let number = self.saved.get::<u64>(Field::CallNumber) as u32;
         (number & COMPAT == 0).then_some(if self.is_compat { number | COMPAT } else { number })
     }
 
     /// The call that has not yet returned, if any. Its result reads ENOSYS until it does.
     #[inline(always)]
-    pub(crate) fn unfinished_call(self) -> Option<u32> {
+    pub fn unfinished_call(self) -> Option<u32> {
         self.call().filter(|_| self.holds_enosys())
     }
 
     #[inline(always)]
-    pub(crate) fn holds_enosys(self) -> bool {
+    pub fn holds_enosys(self) -> bool {
         self.saved.get::<i64>(Field::CallResult) == -ENOSYS
     }
 
     #[inline(always)]
-    pub(crate) fn copy_arguments(self, arguments: &mut [u64; 8]) {
+    pub fn copy_arguments(self, arguments: &mut [u64; 8]) {
         use Field::*;
         if self.is_compat {
             let fields = [Compat0, Compat1, Compat2, Compat3, Compat4, Compat5];
@@ -128,7 +134,7 @@ impl Registers {
 
 /// Reads kernel memory at a bare address. A fault reads as zeroes.
 #[inline(always)]
-pub(crate) fn read<T: Pod>(address: u64) -> T {
+pub fn read<T: Pod>(address: u64) -> T {
     let word_type = opaque(&LAYOUT.word_type);
     let mut value = MaybeUninit::<T>::uninit();
     if word_type != 0 {
@@ -155,12 +161,12 @@ pub(crate) fn read<T: Pod>(address: u64) -> T {
 }
 
 #[inline(always)]
-pub(crate) fn read_field<T: Pod>(address: u64, field: Field) -> T {
+pub fn read_field<T: Pod>(address: u64, field: Field) -> T {
     read(address + offset(field))
 }
 
 #[inline(always)]
-pub(crate) fn read_user<T: Pod>(address: u64) -> Option<T> {
+pub fn read_user<T: Pod>(address: u64) -> Option<T> {
     let mut value = MaybeUninit::<T>::uninit();
     // SAFETY: as in `read`.
     unsafe {
@@ -171,7 +177,7 @@ pub(crate) fn read_user<T: Pod>(address: u64) -> Option<T> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Memory {
+pub enum Memory {
     User,
     Kernel,
 }
@@ -179,7 +185,7 @@ pub(crate) enum Memory {
 impl Memory {
     /// Fills `to`, and says whether that worked.
     #[inline(always)]
-    pub(crate) fn copy(self, from: u64, to: &mut [u8]) -> bool {
+    pub fn copy(self, from: u64, to: &mut [u8]) -> bool {
         let (size, to) = (to.len() as u32, to.as_mut_ptr().cast());
         // SAFETY: the helpers write at most `size` bytes, and survive a bad source.
         0 == unsafe {
@@ -192,7 +198,7 @@ impl Memory {
 
     /// Copies a string, and returns its length with the NUL.
     #[inline(always)]
-    pub(crate) fn copy_string(self, from: u64, to: &mut [u8]) -> Option<u32> {
+    pub fn copy_string(self, from: u64, to: &mut [u8]) -> Option<u32> {
         let (size, to) = (to.len() as u32, to.as_mut_ptr().cast());
         // SAFETY: as in `copy`.
         let length = unsafe {
@@ -208,14 +214,14 @@ impl Memory {
 
 #[derive(Clone, Copy)]
 #[repr(u64)]
-pub(crate) enum Step {
+pub enum Step {
     Again = 0,
     Done = 1,
 }
 
 /// Calls `step` up to `times` times. The verifier checks its body once and not once a turn.
 #[inline(always)]
-pub(crate) fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u32, &mut &mut T) -> Step) {
+pub fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u32, &mut &mut T) -> Step) {
     // The helper takes only a pointer into the stack.
     let mut state = state;
     // SAFETY: the helper passes `state` on to `step` as it is, and only during this call.
@@ -225,7 +231,7 @@ pub(crate) fn repeat<T>(times: u32, state: &mut T, step: extern "C" fn(u32, &mut
 /// As [`repeat`], for a loop that is usually done in one turn, which is then taken in line: with
 /// speculation mitigations on, a call costs more than most steps.
 #[inline(always)]
-pub(crate) fn repeat_rarely<T>(
+pub fn repeat_rarely<T>(
     times: u32,
     mut state: &mut T,
     step: extern "C" fn(u32, &mut &mut T) -> Step,
@@ -237,7 +243,7 @@ pub(crate) fn repeat_rarely<T>(
 
 /// Adds to a counter that other CPUs add to, and returns its new value.
 #[inline(always)]
-pub(crate) fn add(counter: &mut u32, amount: u32) -> u32 {
+pub fn add(counter: &mut u32, amount: u32) -> u32 {
     use core::intrinsics::{AtomicOrdering::SeqCst, atomic_xadd};
     // SAFETY: a reference is valid and aligned.
     unsafe { atomic_xadd::<u32, u32, { SeqCst }>(counter, amount) }.wrapping_add(amount)

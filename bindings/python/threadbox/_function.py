@@ -1,0 +1,111 @@
+"""Runs a function on threads that have its promises."""
+
+import contextvars
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any, ParamSpec, TypeVar
+
+from threadbox._core import permissions
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_Outcome = tuple[Any, BaseException | None]
+_Job = tuple[Callable[[], Any], "SimpleQueue[_Outcome]"]
+_Inbox = SimpleQueue[_Job]
+
+_IDLE_SECONDS = 10
+
+
+class _Pool:
+    """Threads with one sandbox. They are kept, as making one costs more than a call."""
+
+    def __init__(self, promises: str, name: str, complain: bool) -> None:
+        self._declaration = (promises, name, complain)
+        self._idle: list[_Inbox] = []
+        self._own = threading.local()
+        os.register_at_fork(after_in_child=self._idle.clear)
+
+    def call(self, work: Callable[[], R]) -> R:
+        # A function that calls itself is in its sandbox already.
+        if getattr(self._own, "process", None) == os.getpid():
+            return work()
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            name = self._declaration[1]
+            threading.Thread(None, self._serve, name, [inbox], daemon=True).start()
+        reply: SimpleQueue[_Outcome] = SimpleQueue()
+        inbox.put((work, reply))
+        result: R
+        result, error = reply.get()
+        if error is not None:
+            raise error
+        return result
+
+    def _serve(self, inbox: _Inbox) -> None:
+        try:
+            permissions(*self._declaration)
+        except (OSError, ValueError) as error:
+            inbox.get()[1].put((None, error))
+            return
+        self._own.process = os.getpid()
+        while self._serve_one(inbox):
+            pass
+
+    def _serve_one(self, inbox: _Inbox) -> bool:
+        try:
+            work, reply = inbox.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            try:
+                self._idle.remove(inbox)
+            except ValueError:
+                # A caller has just taken it.
+                return True
+            return False
+        outcome: _Outcome
+        try:
+            outcome = (work(), None)
+        except BaseException as error:  # noqa: BLE001 - the caller raises it
+            outcome = (None, error)
+        self._idle.append(inbox)
+        reply.put(outcome)
+        return True
+
+
+def sandbox_function(
+    promises: str, name: str = "", complain: bool = False
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function run on a thread that has only `promises`, while its caller waits.
+
+    Arguments, the result, exceptions and context variables pass as in a plain call.
+    `name` is the thread's label, and by default the function's name.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        if (
+            inspect.iscoroutinefunction(function)
+            or inspect.isgeneratorfunction(function)
+            or inspect.isasyncgenfunction(function)
+        ):
+            raise TypeError("a coroutine or generator would run outside its sandbox")
+        pool = _Pool(promises, name or function.__name__, complain)
+
+        @functools.wraps(function)
+        def sandboxed(*arguments: P.args, **keywords: P.kwargs) -> R:
+            context = contextvars.copy_context()
+            try:
+                return pool.call(lambda: context.run(function, *arguments, **keywords))
+            finally:
+                for variable, value in context.items():
+                    if variable.get(context) is not value:
+                        variable.set(value)
+
+        return sandboxed
+
+    return decorate

@@ -1,0 +1,157 @@
+//! `tb run --as threadbox`: holds the threads of a program that declares nothing to the promises
+//! that the policy has for their names.
+
+use std::{fs, path::Path};
+
+use foldhash::HashMap;
+use tb_abi::{promise::Promises, threadbox::answer};
+use tb_learn::thread_row;
+use tb_policy::{PathPattern, Program, Promise, Rule, Thread, event::Operation};
+use tb_supervisor::{Call, Entry, Observer, Task, Verdict, proc};
+use tb_threadbox::referee::{Referee, demand, exemption};
+use tb_trace::rootless::Loader;
+
+use crate::{Remedy, Reporter, Sandbox, Violation};
+
+struct State {
+    program: PathPattern,
+    /// Its name in the kernel when that was last looked at.
+    name: Vec<u8>,
+    /// Its row, and what it may do, once a name has bound it.
+    bound: Option<(String, Promises)>,
+    is_first: bool,
+    loader: Option<Loader>,
+}
+
+pub(crate) struct ByName<'a> {
+    sandbox: &'a Sandbox<'a>,
+    reporter: &'a mut dyn Reporter,
+    /// For threads that declare promises of their own, which hold as well.
+    referee: Referee,
+    tasks: HashMap<Task, State>,
+}
+
+fn name_of(task: Task) -> Vec<u8> {
+    let mut name = fs::read(format!("/proc/{task}/comm")).unwrap_or_default();
+    name.pop();
+    name
+}
+
+fn union<'a>(threads: impl Iterator<Item = &'a Thread>) -> Promises {
+    threads
+        .flat_map(|thread| &thread.threadbox)
+        .fold(Promises::NONE, |all, promise| all.with(promise.bit()))
+}
+
+impl State {
+    /// A later name can only take promises away.
+    fn named(&mut self, name: Vec<u8>, program: Option<&Program>) {
+        if name != self.name {
+            let row = thread_row(Some(&name), self.is_first, false);
+            let forked = format!("{row} (forked)");
+            let its = union(
+                program
+                    .into_iter()
+                    .flat_map(|program| [&row, &forked].map(|row| program.threads.get(row)))
+                    .flatten(),
+            );
+            let held = self.bound.as_ref().map_or(Promises::ALL, |(_, held)| *held);
+            (self.bound, self.name) = (Some((row, Promises(its.0 & held.0))), name);
+        }
+    }
+}
+
+impl<'a> ByName<'a> {
+    pub(crate) fn new(sandbox: &'a Sandbox, reporter: &'a mut dyn Reporter) -> Self {
+        Self { sandbox, reporter, referee: Referee::new(answer::TB), tasks: HashMap::default() }
+    }
+
+    fn by_name(&mut self, call: &Call) -> Verdict {
+        // Before its exec, the first task is still tb's.
+        let Some(state) = self.tasks.get_mut(&call.task) else { return Verdict::Continue };
+        let program = self.sandbox.policy.programs.get(&state.program);
+        // Another thread may have named it.
+        state.named(name_of(call.task), program);
+        if call.syscall.native_name() == "prctl" && call.arguments[0] as i32 == libc::PR_SET_NAME {
+            proc::read_string(call.task, call.arguments[1], 15)
+                .into_iter()
+                .for_each(|name| state.named(name, program));
+        }
+        state.loader.take_if(|loader| !loader.makes(call));
+        let unbound = || union(program.into_iter().flat_map(|program| program.threads.values()));
+        let held = state.bound.as_ref().map_or_else(unbound, |(_, held)| *held);
+        let lacking = demand(call).lacking(if state.loader.is_some() {
+            held.with(Promises::RPATH)
+        } else {
+            held
+        });
+        if lacking == Promises::NONE {
+            return Verdict::Continue;
+        }
+        exemption(call).unwrap_or_else(|| {
+            let thread = state
+                .bound
+                .as_ref()
+                .map_or_else(|| thread_row(None, state.is_first, false), |(row, _)| row.clone());
+            let rule =
+                Rule::of(&Operation::from_registers(call.syscall, call.arguments, |_| false));
+            let promises = if lacking.contains(Promises::NEVER) {
+                Vec::new()
+            } else {
+                Promise::each(lacking).collect()
+            };
+            self.reporter.violation(Violation {
+                program: state.program.clone(),
+                thread,
+                rule,
+                remedy: Remedy::Promises(promises),
+            });
+            Verdict::Kill
+        })
+    }
+}
+
+impl Observer for ByName<'_> {
+    fn intercepted(&mut self, call: &Call) -> Verdict {
+        let (verdict, notice) = self.referee.rule(call);
+        notice.into_iter().for_each(|notice| self.reporter.notice(notice));
+        if let Verdict::Continue = verdict { self.by_name(call) } else { verdict }
+    }
+
+    fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
+        // What it inherits is the name that its parent had, whatever it has been given since.
+        let Some(State { program, name, .. }) = self.tasks.get(&parent) else { return };
+        let state = State {
+            program: program.clone(),
+            name: name.clone(),
+            bound: None,
+            is_first: !is_thread,
+            loader: None,
+        };
+        self.tasks.insert(task, state);
+    }
+
+    fn executed(&mut self, task: Task, former: Task, entry: Entry) {
+        let is_launched = self.tasks.remove(&former).is_none();
+        let executable = fs::read_link(format!("/proc/{task}/exe")).unwrap_or_default();
+        let (policy, own) =
+            (self.sandbox.policy, self.sandbox.program_name(Path::new(&executable)));
+        // The command may be another build of the program, and somewhere else.
+        let stand_in =
+            policy.launched.first().filter(|_| is_launched && !policy.programs.contains_key(&own));
+        let (program, loader) =
+            (stand_in.cloned().unwrap_or(own), Loader::of(task, &executable, entry));
+        self.tasks.insert(
+            task,
+            State { program, name: name_of(task), bound: None, is_first: true, loader },
+        );
+    }
+
+    fn exited(&mut self, task: Task) {
+        self.tasks.remove(&task);
+    }
+
+    fn outlived(&mut self, processes: usize) {
+        self.reporter.outlived(processes);
+    }
+}
