@@ -21,6 +21,7 @@ use crate::{
 struct Text<'a> {
     path: &'a Path,
     text: &'a str,
+    policy: &'a tb_policy::Policy,
 }
 
 impl Text<'_> {
@@ -42,7 +43,7 @@ impl Text<'_> {
         let of_list =
             list.and_then(|list| own.find(|(_, line)| line.split([' ', '=']).next() == Some(list)));
         let place = of_list.or(start).map_or(String::new(), |(number, _)| format!(":{number}"));
-        let within = list.map_or(String::new(), |list| format!("{list} in "));
+        let within = list.map_or(String::new(), |list| format!("{} in ", Printable(list)));
         format!(
             "  to allow it, add  {BOLD}{}{BOLD:#}  to {within}{} ({}{place})",
             Printable(line),
@@ -83,13 +84,23 @@ impl Text<'_> {
                 self.advice(&format!("\"{endpoint}\","), program, &[], Some("network")),
             ),
             Complaint::Path { program, thread, path, access } => {
-                let line = format!("{} = [\"{access}\"]", key(path.as_str()));
-                (
-                    program,
-                    thread,
-                    format!("needed {access} on {path}"),
-                    self.advice(&line, program, &["paths"], None),
-                )
+                let (words, entry) =
+                    (joined(access.iter().map(|kind| format!("\"{kind}\","))), key(path.as_str()));
+                let advice = match self
+                    .policy
+                    .programs
+                    .get(program)
+                    .is_some_and(|its| its.paths.contains_key(path))
+                {
+                    true => self.advice(&words, program, &["paths"], Some(&entry)),
+                    false => self.advice(
+                        &format!("{entry} = [{}]", words.trim_end_matches(',')),
+                        program,
+                        &["paths"],
+                        None,
+                    ),
+                };
+                (program, thread, format!("needed {} on {path}", joined(access)), advice)
             }
         };
         format!(
@@ -168,7 +179,7 @@ pub(crate) fn run(arguments: Run) -> Result<u8> {
         invoker: Invoker::find()?.filter(|_| !arguments.as_root),
     };
     let (sandbox, mut text) =
-        (Sandbox::new(&policy, mechanism, &launch)?, Text { path, text: &text });
+        (Sandbox::new(&policy, mechanism, &launch)?, Text { path, text: &text, policy: &policy });
     if arguments.complain {
         return complain(&sandbox, launch, &text);
     }

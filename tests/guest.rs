@@ -1,11 +1,14 @@
 //! Tests that need a kernel with BPF LSM, and the recorder's own once more. `cargo xtask guest` runs
 //! them in each guest kernel, and the `without_lsm` ones there again with `bpf` and `landlock` left out of `lsm=`.
 
+#[path = "e2e/conformance.rs"]
+mod conformance;
 #[path = "e2e/recorder.rs"]
 mod recorder;
 #[path = "e2e/support.rs"]
 mod support;
 
+use conformance::{Enforcer, Sample};
 use support::{Scratch, fixture};
 
 #[test]
@@ -77,4 +80,59 @@ fn without_lsm_there_is_no_landlock_and_tb_does_not_start() {
     scratch.learn(&["true"]);
     scratch.tb(&["run", "--", "true"]).expect(125).says("cannot enforce the policy's paths");
     scratch.tb(&["run", "--as", "seccomp", "--", "true"]).expect(0);
+}
+
+/// The LSM is the whole machine's, so this runs when no other test does.
+#[test]
+fn alone_the_threadbox_lsm_enforces_every_promise() {
+    let (sample, lsm) = (Sample::new(), |verb| Scratch::new().tb(&["lsm", verb]));
+    lsm("unload").expect(2).says("not loaded");
+    lsm("load").expect(0);
+    lsm("load").expect(0).says("already");
+    assert_eq!(sample.run(&["do", "", "mechanism"]).stdout, "lsm 1\n");
+
+    sample.conforms(Enforcer::Lsm);
+    support::run(&mut Scratch::new().command(&[&sample.1, "do", "proc", "namespace"])).expect(-1);
+    sample.run(&["complain", "open_read", "list", "ipv4"]).expect(0);
+    sample.run(&["do", "rpath", "ipv6"]).expect(-1);
+    let log = lsm("log").expect(0).stdout;
+    let last: Vec<_> =
+        log.lines().rev().take(3).filter_map(|line| line.split_once("threadbox: ")).collect();
+    assert_eq!(
+        last.iter().map(|line| line.1).collect::<Vec<_>>(),
+        [
+            r#"killed: thread "worker" lacks net for socket"#,
+            r#"complain: thread "worker" used net for socket"#,
+            r#"complain: thread "worker" used rpath for openat"#,
+        ]
+    );
+
+    for mode in [["together", "10000"], ["in-turn", "100000"]] {
+        sample.holds_with_many_threads(mode, "rpath", |_| {
+            support::wait_until("no thread is counted", || {
+                lsm("status").stdout.contains(" 0 sandboxed threads")
+            });
+        });
+    }
+
+    let mut waiting = sample.start(&["do", "", "wait"]);
+    support::wait_until("it has declared", || {
+        lsm("status").stdout.contains(" 1 sandboxed thread,")
+    });
+    lsm("unload").expect(2).says("depend on the LSM");
+    drop(waiting.stdin.take());
+    assert!(waiting.wait().unwrap().success());
+
+    let report = sample.0.learn(&[&sample.1, "do", "", "open_read"]);
+    assert_eq!(report.launched().thread("worker").threadbox, ["rpath"]);
+    lsm("unload").expect(0);
+    assert_eq!(sample.run(&["do", "", "mechanism"]).stdout, "seccomp 1\n");
+}
+
+#[test]
+fn without_lsm_threadbox_says_so_and_uses_seccomp() {
+    Scratch::new().tb(&["lsm", "load"]).expect(2).says("never fire");
+    let sample = Sample::new();
+    sample.run(&["do", "rpath threading", "thread_reads"]).expect(0);
+    sample.run(&["do", "rpath threading", "ipv4"]).expect(-1).says("lacks net");
 }

@@ -63,7 +63,8 @@ fn socket_made(sandbox: Current, family: u16) -> i32 {
 
 #[inline(always)]
 fn socket_used(sandbox: Current, context: &LsmContext) -> i32 {
-    sandbox.check(UseSocket(pointer(context, 0).follow(Field::SocketSock).get(Field::SockFamily)))
+    let sock = pointer(context, 0).follow(Field::SocketSock);
+    sandbox.check(UseSocket(if sock.0.is_null() { 0 } else { sock.get(Field::SockFamily) }))
 }
 
 #[inline(always)]

@@ -54,21 +54,26 @@ fn mirror(thread: u32) -> Option<&'static mut u8> {
     Some(&mut page[thread as usize % PAGE])
 }
 
-/// The current thread's sandbox.
-pub(crate) enum Current {
-    Stored(&'static mut Sandbox),
-    Mirrored(Promises),
+/// The current thread's sandbox. An enum's unused bytes would be registers that the verifier
+/// refuses to read.
+pub(crate) struct Current {
+    /// Missing when only the mirror answered.
+    stored: Option<&'static mut Sandbox>,
+    promises: Promises,
+    complains: bool,
 }
 
 #[inline(always)]
 pub(crate) fn current() -> Option<Current> {
-    match SANDBOXES.get(Typed::current_task()) {
-        Some(sandbox) => (sandbox.is_declared != 0).then_some(Current::Stored(sandbox)),
+    let stored = SANDBOXES.get(Typed::current_task());
+    let (is_declared, promises, complains) = match &stored {
+        Some(sandbox) => (sandbox.is_declared, sandbox.promises, sandbox.complains != 0),
         None => {
             let mirrored = *mirror(ids().1)?;
-            (mirrored != 0).then_some(Current::Mirrored(Promises(mirrored & Promises::ALL.0)))
+            (mirrored, mirrored & Promises::ALL.0, false)
         }
-    }
+    };
+    (is_declared != 0).then_some(Current { stored, promises: Promises(promises), complains })
 }
 
 #[inline(always)]
@@ -90,33 +95,26 @@ fn log(sandbox: Option<&Sandbox>, promises: u8, was_killed: bool) -> Option<()> 
 impl Current {
     #[inline(always)]
     pub(crate) fn lacks(&self, action: Action) -> bool {
-        match self {
-            Self::Stored(sandbox) => {
-                sandbox.complains == 0 && !Promises(sandbox.promises).contains(action.needs())
-            }
-            Self::Mirrored(promises) => !promises.contains(action.needs()),
-        }
+        !self.complains && !self.promises.contains(action.needs())
     }
 
     /// Returns the hook's verdict.
     #[inline(always)]
     pub(crate) fn check(self, action: Action) -> i32 {
-        let needs = action.needs().0;
-        match self {
-            Self::Stored(sandbox) if sandbox.complains != 0 => {
-                if needs & !sandbox.logged != 0 {
-                    log(Some(sandbox), needs & !sandbox.logged, false);
-                    sandbox.logged |= needs;
-                }
-                return 0;
-            }
-            _ if !self.lacks(action) => return 0,
-            Self::Stored(sandbox) => log(Some(sandbox), needs & !sandbox.promises, true),
-            Self::Mirrored(promises) => log(None, needs & !promises.0, true),
-        };
-        // SAFETY: the helper has no preconditions.
-        unsafe { bpf_send_signal(SIGKILL) };
-        -EPERM
+        let needs = action.needs();
+        if self.lacks(action) {
+            log(self.stored.as_deref(), needs.without(self.promises).0, true);
+            // SAFETY: the helper has no preconditions.
+            unsafe { bpf_send_signal(SIGKILL) };
+            return -EPERM;
+        }
+        if let Some(sandbox) = self.stored.filter(|_| self.complains)
+            && needs.0 & !sandbox.logged != 0
+        {
+            log(Some(sandbox), needs.0 & !sandbox.logged, false);
+            sandbox.logged |= needs.0;
+        }
+        0
     }
 }
 
@@ -151,7 +149,7 @@ pub(crate) fn declare(word: Word, label: [u64; 3]) -> Option<i32> {
 fn sched_process_exit(_context: BtfTracePointContext) {
     if let Some((sandbox, state)) = current().zip(state()) {
         // What the kernel does to close the task's files is not the thread's doing.
-        if let Current::Stored(sandbox) = sandbox {
+        if let Some(sandbox) = sandbox.stored {
             sandbox.is_declared = 0;
         }
         mirror(ids().1).into_iter().for_each(|mirrored| *mirrored = 0);

@@ -1,7 +1,9 @@
 //! End-to-end tests of the `tb` binary. They need root, to load eBPF programs and to be other users.
 
 mod bsd;
+mod conformance;
 mod enforcing;
+mod everyday;
 mod exports;
 mod files;
 mod policies;
@@ -11,3 +13,4 @@ mod recorder;
 mod rootless;
 mod saved;
 mod support;
+mod threadbox;

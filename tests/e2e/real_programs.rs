@@ -109,6 +109,10 @@ impl<'a> Bench<'a> {
             "PATH",
             std::env::join_paths(public.chain([self.tools.root().to_owned()])).unwrap(),
         );
+        // A commit's name, and so the paths that git makes, depend on its time.
+        command.envs(
+            ["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|name| (name, "2020-01-01T00:00:00Z")),
+        );
         // As sudo and a login would set them.
         command.envs([
             ("SUDO_UID", "1"),

@@ -107,8 +107,14 @@ pub(crate) fn run(shell: &Shell, only: Option<&str>, command: Option<&str>) -> R
             boot(shell, series, "", command)?;
         } else {
             let tests = build_test(shell, "guest")?;
-            boot(shell, series, "", &format!("'{}' --skip without_lsm", tests.display()))?;
-            boot(shell, series, WITHOUT_BPF_LSM, &format!("'{}' without_lsm", tests.display()))?;
+            let test = format!("'{}'", tests.display());
+            boot(
+                shell,
+                series,
+                "",
+                &format!("{test} --skip without_lsm --skip alone_ && {test} alone_"),
+            )?;
+            boot(shell, series, WITHOUT_BPF_LSM, &format!("{test} without_lsm"))?;
         }
     }
     Ok(())

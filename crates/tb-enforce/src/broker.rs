@@ -5,7 +5,10 @@
 
 use std::{
     ffi::OsStr,
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::{
+        fd::{AsRawFd, FromRawFd, OwnedFd},
+        unix::{ffi::OsStrExt, fs::FileTypeExt},
+    },
     path::Path,
 };
 
@@ -33,6 +36,7 @@ enum Act {
     Remove,
     RemoveDirectory,
     Truncate,
+    Bind,
 }
 
 /// Each call that the broker can make, and the position of its mode, its flags or its length.
@@ -45,7 +49,7 @@ const CALLS: &[(&str, Act, usize)] = &[
     ("link", Act::Link, 0), ("linkat", Act::Link, 0),
     ("rename", Act::Rename, 0), ("renameat", Act::Rename, 0), ("renameat2", Act::Rename, 0),
     ("unlink", Act::Remove, 0), ("unlinkat", Act::Remove, 2), ("rmdir", Act::RemoveDirectory, 0),
-    ("truncate", Act::Truncate, 1),
+    ("truncate", Act::Truncate, 1), ("bind", Act::Bind, 0),
 ];
 
 pub(crate) struct Broker<'a> {
@@ -54,6 +58,10 @@ pub(crate) struct Broker<'a> {
     all: PathIndex<'a>,
     /// The entries that are the broker's to serve.
     own: Paths,
+    /// Files that a temporary name would stand for, had they not been there before the run.
+    older: foldhash::HashSet<std::path::PathBuf>,
+    /// The entries that hold for those too.
+    lasting: Paths,
 }
 
 fn act_of(call: Syscall) -> Option<(Act, usize)> {
@@ -61,6 +69,25 @@ fn act_of(call: Syscall) -> Option<(Act, usize)> {
         .iter()
         .find(|(name, ..)| *name == call.native_name())
         .map(|&(_, act, position)| (act, position))
+}
+
+/// The outermost entry that the program makes or removes by name, of `pattern` and those it is in.
+pub(crate) fn comes_and_goes<'a>(
+    paths: &'a Paths,
+    pattern: &PathPattern,
+) -> Option<&'a PathPattern> {
+    let text = pattern.as_str();
+    let around = text.match_indices('/').map(|(end, _)| &text[..end]).chain([text]);
+    around.filter(|part| !part.ends_with("/*")).find_map(|part| {
+        let (entry, held) = paths.get_key_value(part)?;
+        (held.contains(&Access::Create) || held.contains(&Access::Remove)).then_some(entry)
+    })
+}
+
+/// Whether an entry is for a temporary name. Its `*` stands only for what the run itself makes.
+pub(crate) fn is_temporary(paths: &Paths, pattern: &PathPattern) -> bool {
+    comes_and_goes(paths, pattern)
+        .is_some_and(|entry| entry.literal().is_none() && paths[entry].contains(&Access::Create))
 }
 
 fn spelled(path: &Path) -> PathPattern {
@@ -83,11 +110,22 @@ fn entry(path: &Path) -> nix::Result<(OwnedFd, &OsStr)> {
 
 fn open_for_program(path: &Path, flags: i32, mode: Mode) -> nix::Result<Verdict> {
     let flags = OFlag::from_bits_truncate(flags);
-    let mode = if flags.contains(OFlag::O_CREAT) { mode } else { Mode::empty() };
-    // Opening a FIFO must not hold the supervisor up.
+    let creates = flags.contains(OFlag::O_CREAT) || flags.contains(OFlag::O_TMPFILE);
+    let (mode, closes_on_exec) =
+        (if creates { mode } else { Mode::empty() }, flags.contains(OFlag::O_CLOEXEC));
+    if path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
+        let path = path.to_owned();
+        return Ok(Verdict::Later(Box::new(move || {
+            match open(&path, flags | OFlag::O_NOCTTY, mode) {
+                Ok(file) => Verdict::Opened { file, closes_on_exec },
+                Err(errno) => Verdict::Fail(errno as i32),
+            }
+        })));
+    }
+    // What has just become a FIFO must not hold the supervisor up.
     let file = open(path, flags | OFlag::O_NONBLOCK | OFlag::O_NOCTTY, mode)?;
     fcntl::fcntl(&file, fcntl::F_SETFL(flags))?;
-    Ok(Verdict::Opened { file, closes_on_exec: flags.contains(OFlag::O_CLOEXEC) })
+    Ok(Verdict::Opened { file, closes_on_exec })
 }
 
 impl<'a> Broker<'a> {
@@ -97,17 +135,11 @@ impl<'a> Broker<'a> {
         variables: &'a Variables,
         is_needed_by_children: impl Fn(&PathPattern) -> bool,
     ) -> Self {
-        let comes_and_goes = |text: &str| {
-            !text.ends_with("/*")
-                && paths.get(text).is_some_and(|held| {
-                    held.contains(&Access::Create) || held.contains(&Access::Remove)
-                })
-        };
         let is_own = |pattern: &PathPattern| {
             let text = pattern.as_str();
-            let mut around = text.match_indices('/').map(|(end, _)| &text[..end]).chain([text]);
+
             let is_starred = pattern.tree().as_ref().unwrap_or(pattern).literal().is_none();
-            around.any(comes_and_goes)
+            comes_and_goes(paths, pattern).is_some()
                 || is_starred
                 || (text.starts_with("/proc/self/") && is_needed_by_children(pattern))
         };
@@ -123,7 +155,14 @@ impl<'a> Broker<'a> {
             .iter()
             .filter(|(pattern, access)| is_visible_to_landlock(access) && is_own(pattern));
         let own = own.map(|(pattern, access)| (pattern.clone(), access.clone())).collect();
-        Self { variables, listed: paths, all: PathIndex::new(paths), own }
+        let (temporary, lasting): (Paths, Paths) =
+            paths.clone().into_iter().partition(|(pattern, _)| is_temporary(paths, pattern));
+        let older = temporary
+            .keys()
+            .filter_map(|pattern| comes_and_goes(paths, pattern))
+            .flat_map(crate::files::matches)
+            .collect();
+        Self { variables, listed: paths, all: PathIndex::new(paths), own, older, lasting }
     }
 
     pub(crate) fn is_needed(&self) -> bool {
@@ -158,7 +197,10 @@ impl<'a> Broker<'a> {
                 .secrets_around(path)
                 .any(|secret| path.starts_with(&secret) && !self.names(&secret))
         };
-        self.all.covers(&pattern, access) && (self.listed.contains_key(&pattern) || !is_secret())
+        let is_older = path.ancestors().any(|part| self.older.contains(part));
+        self.all.covers(&pattern, access)
+            && (!is_older || PathIndex::new(&self.lasting).covers(&pattern, access))
+            && (self.listed.contains_key(&pattern) || !is_secret())
     }
 
     fn names(&self, secret: &Path) -> bool {
@@ -174,7 +216,15 @@ impl<'a> Broker<'a> {
 
     fn permits(&self, operation: &Operation) -> bool {
         let own = PathIndex::new(&self.own);
-        let needs: Vec<_> = accesses(operation).collect();
+        // A file that has no name is listed as the kernel shows it.
+        let flags = operation.value(Field::Flags).filter(|_| operation.name().starts_with("open"));
+        let is_nameless =
+            flags.is_some_and(|flags| flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE);
+        let needs: Vec<_> = accesses(operation)
+            .map(|(path, access)| {
+                (if is_nameless { path.join("#0") } else { path.to_owned() }, access)
+            })
+            .collect();
         let is_own = needs
             .iter()
             .any(|(path, access)| access.iter().any(|&kind| own.covers(&spelled(path), kind)));
@@ -192,7 +242,29 @@ impl<'a> Broker<'a> {
                     kinds.iter().all(|&kind| !self.grants(to, kind) || self.grants(from, kind))
                 })
         };
-        is_own && is_granted && needs.windows(2).all(|pair| gains_nothing(pair[0].0, pair[1].0))
+        is_own && is_granted && needs.windows(2).all(|pair| gains_nothing(&pair[0].0, &pair[1].0))
+    }
+
+    fn bind(
+        &self,
+        process: tb_supervisor::Task,
+        descriptor: u64,
+        path: &Path,
+    ) -> nix::Result<Verdict> {
+        let theirs = tb_supervisor::open_pidfd(process)?;
+        // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
+        let socket = unsafe {
+            let copy = libc::syscall(libc::SYS_pidfd_getfd, theirs.as_raw_fd(), descriptor, 0);
+            OwnedFd::from_raw_fd(nix::Error::result(copy)? as i32)
+        };
+        // The socket remembers the path, so that is its own unless the program could swap a part of it.
+        let (directory, name) = entry(path)?;
+        let pinned = Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name);
+        let can_be_swapped =
+            path.ancestors().skip(1).any(|above| self.grants(above, Access::Remove));
+        let address =
+            nix::sys::socket::UnixAddr::new(if can_be_swapped { &*pinned } else { path })?;
+        nix::sys::socket::bind(socket.as_raw_fd(), &address).map(|()| Verdict::Done)
     }
 
     /// Makes a call that the policy grants and Landlock would refuse.
@@ -211,15 +283,13 @@ impl<'a> Broker<'a> {
         };
 
         let paths: Vec<_> =
-            operation.paths().map(|(path, _)| as_seen_by(path, process, call.task)).collect();
+            accesses(operation).map(|(path, _)| as_seen_by(path, process, call.task)).collect();
         let before = stat::umask(Mode::from_bits_truncate(umask));
-        let verdict = perform(
-            act,
-            operation,
-            (&paths[0], paths.get(1).map(|second| &**second)),
-            call.arguments[position],
-            link_text,
-        );
+        let (argument, second) = (call.arguments[position], paths.get(1).map(|second| &**second));
+        let verdict = match act {
+            Act::Bind => self.bind(process, argument, &paths[0]),
+            _ => perform(act, operation, (&paths[0], second), argument, link_text),
+        };
         stat::umask(before);
         match verdict {
             // A link is in the way, which Landlock can judge.

@@ -17,8 +17,8 @@ struct State {
     program: PathPattern,
     /// Its name in the kernel when that was last looked at.
     name: Vec<u8>,
-    /// Its row, and what it may do, once a name has bound it.
-    bound: Option<(String, Promises)>,
+    /// The row of each name that has taken promises from it, with those that are left.
+    bound: Vec<(String, Promises)>,
     is_first: bool,
     loader: Option<Loader>,
 }
@@ -55,8 +55,11 @@ impl State {
                     .flat_map(|program| [&row, &forked].map(|row| program.threads.get(row)))
                     .flatten(),
             );
-            let held = self.bound.as_ref().map_or(Promises::ALL, |(_, held)| *held);
-            (self.bound, self.name) = (Some((row, Promises(its.0 & held.0))), name);
+            let held = self.bound.last().map(|&(_, held)| held);
+            if held.is_none_or(|held| !its.contains(held)) {
+                self.bound.push((row, Promises(its.0 & held.unwrap_or(its).0)));
+            }
+            self.name = name;
         }
     }
 }
@@ -79,7 +82,7 @@ impl<'a> ByName<'a> {
         }
         state.loader.take_if(|loader| !loader.makes(call));
         let unbound = || union(program.into_iter().flat_map(|program| program.threads.values()));
-        let held = state.bound.as_ref().map_or_else(unbound, |(_, held)| *held);
+        let held = state.bound.last().map_or_else(unbound, |(_, held)| *held);
         let lacking = demand(call).lacking(if state.loader.is_some() {
             held.with(Promises::RPATH)
         } else {
@@ -91,7 +94,8 @@ impl<'a> ByName<'a> {
         exemption(call).unwrap_or_else(|| {
             let thread = state
                 .bound
-                .as_ref()
+                .iter()
+                .find(|(_, left)| !left.contains(lacking))
                 .map_or_else(|| thread_row(None, state.is_first, false), |(row, _)| row.clone());
             let rule =
                 Rule::of(&Operation::from_registers(call.syscall, call.arguments, |_| false));
@@ -124,7 +128,7 @@ impl Observer for ByName<'_> {
         let state = State {
             program: program.clone(),
             name: name.clone(),
-            bound: None,
+            bound: Vec::new(),
             is_first: !is_thread,
             loader: None,
         };
@@ -143,7 +147,7 @@ impl Observer for ByName<'_> {
             (stand_in.cloned().unwrap_or(own), Loader::of(task, &executable, entry));
         self.tasks.insert(
             task,
-            State { program, name: name_of(task), bound: None, is_first: true, loader },
+            State { program, name: name_of(task), bound: Vec::new(), is_first: true, loader },
         );
     }
 

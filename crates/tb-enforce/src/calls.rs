@@ -17,6 +17,12 @@ const SIGNALS: [&str; 5] = ["kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tg
 const OPENS: [&str; 2] = ["open", "openat"];
 /// The ways to open a file, for which a broker may or may not be needed.
 const OPEN_CASES: [&str; 4] = ["O_RDONLY", "O_WRONLY", "O_RDWR", "O_RDONLY|O_CREAT"];
+
+/// A process may always signal itself, as it does to die of the Ctrl-C that it has caught.
+pub(crate) fn is_signal(call: Syscall) -> bool {
+    SIGNALS.contains(&call.native_name())
+}
+
 pub(crate) struct Calls {
     pub(crate) plan: Plan,
     /// With `--as pledge`. The plan then holds only what the loader and libc need.
@@ -95,19 +101,6 @@ impl Calls {
             cases.extend(pledge::filter_cases(promises));
         }
         cases
-    }
-
-    /// Whether a process may make this call on itself, if it is one that sends a signal.
-    pub(crate) fn may_signal_itself(&self, call: Syscall, arguments: [u64; 6]) -> bool {
-        let is_implied = |(rule, _): &(Rule, _)| {
-            rule.call == call
-                && rule
-                    .tests()
-                    .iter()
-                    .all(|test| test.holds(arguments[usize::from(test.argument)] as u32))
-        };
-        SIGNALS.contains(&call.native_name())
-            && (self.promises.is_some() || self.plan.implied.iter().any(is_implied))
     }
 
     /// A violation goes to the listener, and so does an allowed call that is `brokered`.

@@ -21,7 +21,7 @@ use crate::{Mechanism, Remedy, Sandbox, Violation};
 pub enum Complaint {
     Call(Violation),
     Port { program: PathPattern, thread: String, endpoint: Endpoint },
-    Path { program: PathPattern, thread: String, path: PathPattern, access: Access },
+    Path { program: PathPattern, thread: String, path: PathPattern, access: BTreeSet<Access> },
 }
 
 /// The registers of an operation, as far as a filter looks at them.
@@ -37,12 +37,10 @@ fn registers(operation: &Operation) -> [u64; 6] {
 
 impl Sandbox<'_> {
     fn would_stop(&self, verdicts: &Verdicts, operation: &Operation) -> bool {
-        let (call, mut registers) = (operation.call, registers(operation));
+        let (call, registers) = (operation.call, registers(operation));
         match verdicts.verdict(call, registers) {
             NOTIFY if operation.value(Field::Whom) == Some(whom::CALLER) => {
-                // The signal is not recorded, so the most that is implied is assumed.
-                registers[2] = libc::SIGABRT as u64;
-                !self.calls.may_signal_itself(call, registers)
+                !crate::calls::is_signal(call)
             }
             // libc would fall back to the older call, which must then be allowed.
             verdict if verdict != ALLOW && call.native_name() == "clone3" => {
@@ -98,6 +96,7 @@ impl Sandbox<'_> {
         if self.mechanism == Mechanism::Threadbox {
             return self.lacking_promises(observations);
         }
+        let (learned, mut refused_paths) = (observations.learn().policy, BTreeMap::new());
         observations.visit(|executable: &Path, thread, operation| {
             let is_start = thread.is_none() && operation.name().starts_with("execve");
             let (program, thread) =
@@ -116,13 +115,21 @@ impl Sandbox<'_> {
                     .iter()
                     .filter(is_enforced)
                     .filter(|&&kind| !paths.covers(&Variables::default().generalise(path), kind));
-                let path = self.variables.generalise(path);
-                complaints.extend(refused.map(|&access| Complaint::Path {
-                    program: program(),
-                    thread: thread(),
-                    path: path.clone(),
-                    access,
-                }));
+                for &kind in refused {
+                    // It is spelled as learning would, so that the advice holds for the next run too.
+                    let (exact, its) =
+                        (self.variables.generalise(path), learned.programs.get(&program()));
+                    let mut entries =
+                        its.into_iter().flat_map(|its| its.paths.iter().chain(&its.runtime.paths));
+                    let entry =
+                        entries.find(|(entry, held)| held.contains(&kind) && entry.covers(&exact));
+                    let path = entry.map_or(exact, |(entry, _)| entry.clone());
+                    refused_paths
+                        .entry((program(), path))
+                        .or_insert_with(|| (thread(), BTreeSet::new()))
+                        .1
+                        .insert(kind);
+                }
             }
             if let Some(endpoint) =
                 endpoint(operation, false).filter(|_| self.mechanism != Mechanism::Pledge)
@@ -136,6 +143,9 @@ impl Sandbox<'_> {
                 });
             }
         });
+        complaints.extend(refused_paths.into_iter().map(|((program, path), (thread, access))| {
+            Complaint::Path { program, thread, path, access }
+        }));
         complaints
     }
 }

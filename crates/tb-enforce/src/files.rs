@@ -38,7 +38,7 @@ pub(crate) fn restrict_self(ruleset: RawFd) -> nix::Result<()> {
 }
 
 /// The files that there are for a pattern now.
-fn matches(pattern: &PathPattern) -> Vec<PathBuf> {
+pub(crate) fn matches(pattern: &PathPattern) -> Vec<PathBuf> {
     if let Some(path) = pattern.literal() {
         return vec![path];
     }
@@ -57,11 +57,7 @@ fn matches(pattern: &PathPattern) -> Vec<PathBuf> {
                 &tb_policy::text::escape(entry.file_name().as_encoded_bytes()),
             )
         };
-        // A link could lead anywhere.
-        entries
-            .filter(|entry| fits(entry) && entry.file_type().is_ok_and(|kind| !kind.is_symlink()))
-            .map(|entry| entry.path())
-            .collect()
+        entries.filter(fits).map(|entry| entry.path()).collect()
     })
 }
 
@@ -154,12 +150,18 @@ impl Ruleset {
             let named = tree.as_ref().unwrap_or(pattern);
             let is_starred = named.literal().is_none();
             // What processes there are changes all the time, so those are the broker's.
-            if is_starred && named.as_str().starts_with("/proc/") {
+            if (is_starred && named.as_str().starts_with("/proc/"))
+                || crate::broker::is_temporary(paths, pattern)
+            {
                 continue;
             }
-            for path in
-                matches(named).into_iter().filter(|path| !is_starred || !is_near_secret(path))
-            {
+            // A link that a `*` stands for could lead anywhere.
+            let fixed = named.fixed_part().literal().unwrap_or_default();
+            let is_plain = |path: &PathBuf| {
+                !is_near_secret(path)
+                    && !path.ancestors().take_while(|part| *part != fixed).any(Path::is_symlink)
+            };
+            for path in matches(named).into_iter().filter(|path| !is_starred || is_plain(path)) {
                 let Some(file) = open(&as_seen_by(&path, process, process)) else { continue };
                 let scope = match file.metadata().is_ok_and(|metadata| metadata.is_dir()) {
                     false => Scope::File,

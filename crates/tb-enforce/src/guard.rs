@@ -136,7 +136,7 @@ impl Observer for Guard<'_> {
         let is_itself = ["NStgid", "NSpid"]
             .iter()
             .any(|id| status.number(id) == Some(call.arguments[0] as u32));
-        if is_itself && self.sandbox.calls.may_signal_itself(call.syscall, call.arguments) {
+        if is_itself && crate::calls::is_signal(call.syscall) {
             return Verdict::Continue;
         }
         self.report(call, &status, &operation);

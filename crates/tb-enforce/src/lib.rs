@@ -48,6 +48,8 @@ pub enum Error {
         "this kernel cannot enforce {part}, which needs {need}; use such a kernel, or `--as seccomp` to enforce only syscalls"
     )]
     Kernel { part: &'static str, need: &'static str },
+    #[error("the program makes {} and runs it, which Landlock allows only in a directory that is granted whole; make its directory beforehand, keep secrets out of it, and learn again", tb_policy::text::Printable(.0))]
+    MadeAndRun(PathPattern),
     #[error("Landlock refused a rule")]
     Landlock(#[from] ::landlock::RulesetError),
     #[error(
@@ -84,6 +86,19 @@ impl<'a> Sandbox<'a> {
         let mut paths = Paths::new();
         if mechanism.limits_paths() {
             paths = landlock::expand(&tree, &variables, |secret| secret.exists())?;
+            // The program can write to these already, and `/dev/stderr` leads to them.
+            for file in
+                tb_trace::OUTPUTS.iter().filter_map(|stream| std::fs::canonicalize(stream).ok())
+            {
+                paths
+                    .entry(Variables::default().generalise(&file))
+                    .or_default()
+                    .insert(Access::Write);
+            }
+            paths
+                .entry(PathPattern::from_spelling(tb_trace::OUTPUTS[0].to_owned()))
+                .or_default()
+                .insert(Access::Write);
             // The command may be another build of the program, and somewhere else.
             for file in &command_files(launch) {
                 paths
@@ -91,6 +106,13 @@ impl<'a> Sandbox<'a> {
                     .or_default()
                     .insert(Access::Execute);
             }
+        }
+        let is_run_from_nowhere =
+            |(path, access): &(&PathPattern, &std::collections::BTreeSet<Access>)| {
+                access.contains(&Access::Execute) && broker::comes_and_goes(&paths, path).is_some()
+            };
+        if let Some((path, _)) = paths.iter().find(is_run_from_nowhere) {
+            return Err(Error::MadeAndRun(path.clone()));
         }
         Ok(Self { calls: Calls::new(&tree, mechanism), policy, tree, mechanism, variables, paths })
     }

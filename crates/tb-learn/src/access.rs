@@ -59,5 +59,8 @@ pub fn accesses(operation: &Operation) -> impl Iterator<Item = (&Path, &'static 
         Some(Address::Unix(path)) => Some((&**path, &[Connect][..])),
         _ => None,
     };
-    named.chain(socket)
+    // This opens a terminal's other end, whichever that is, with no path.
+    let opens_peer =
+        operation.value(Field::Request) == Some(TIOCGPTPEER as u32) && operation.name() == "ioctl";
+    named.chain(socket).chain(opens_peer.then_some((Path::new("/dev/pts/0"), &[Read, Write][..])))
 }

@@ -80,6 +80,18 @@ fn pledge_need(Step { operation, behaviour, .. }: &Step) -> Need {
     }
 }
 
+/// glibc loads its unwinder when a thread is cancelled or exits early, which timing decides.
+fn add_unwinder(program: &mut Program) {
+    let has_threads =
+        program.threads.values().any(|thread| thread.threadbox.contains(&Promise::Threading));
+    let paths = &mut program.runtime.paths;
+    let libraries = paths.keys().find_map(|path| path.as_str().strip_suffix("/libc.so.6"));
+    if let Some(libraries) = libraries.filter(|_| has_threads) {
+        let unwinder = PathPattern::from_spelling(format!("{libraries}/libgcc_s.so.1"));
+        paths.entry(unwinder).or_default().insert(tb_policy::Access::Read);
+    }
+}
+
 /// Builds one program's policy.
 struct Builder<'a> {
     speller: &'a Speller<'a>,
@@ -161,6 +173,7 @@ impl<'a> Builder<'a> {
         program.capsicum = start_up::capsicum(&self.steps, end, speller, self.chosen_ports);
         program.paths = paths.entries(speller);
         program.runtime.paths = self.runtime_paths.entries(speller);
+        add_unwinder(&mut program);
         program.descriptors = descriptors.finish(speller);
         (program, paths.moves(speller).collect())
     }

@@ -38,9 +38,35 @@ pub(crate) fn looks_random(name: &str) -> bool {
     runs(name, is_word).any(|run| run.len() >= SHORTEST && is_word(run.as_bytes()[0]) && mixes(run))
 }
 
+/// Whether a name that is made as temporary ones are is more likely a fixed one, as a lock's is.
+pub(crate) fn seems_fixed(name: &str) -> bool {
+    let left = without_random_part(name).bytes().filter(|&byte| is_word(byte)).count();
+    !looks_random(name) && (name.contains("lock") || left < 2)
+}
+
+/// Whether nothing of a temporary name is the same next time, as with Python's first.
+pub(crate) fn is_all_random(name: &str) -> bool {
+    name.len() == MEDIUM && name.bytes().all(|byte| is_word(byte) && !byte.is_ascii_uppercase())
+}
+
+fn without_uuid(name: &str) -> String {
+    const SHAPE: &[u8] = b"........-....-....-....-............";
+    let fits = |(byte, &shape): (&u8, &u8)| {
+        if shape == b'-' { *byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
+    let start =
+        name.as_bytes().windows(SHAPE.len()).position(|part| part.iter().zip(SHAPE).all(fits));
+    start.filter(|_| name.len() > SHAPE.len()).map_or(name.to_owned(), |start| {
+        format!("{}*{}", &name[..start], &name[start + SHAPE.len()..])
+    })
+}
+
 /// Puts `*` for the random part of a name that is known to have one. It goes by length alone, so
 /// that a part which happens to look like a word goes too.
 pub(crate) fn without_random_part(name: &str) -> String {
+    if without_uuid(name) != name {
+        return without_numbers(name);
+    }
     let mut parts: Vec<String> = runs(name, is_word).map(str::to_owned).collect();
     let is_alone = parts.len() == 1;
     let is_long_word = |part: &&mut String| part.len() >= SHORTEST && is_word(part.as_bytes()[0]);
@@ -69,8 +95,9 @@ pub(crate) fn without_random_part(name: &str) -> String {
 
 /// Puts `*` for the numbers and hashes in a short-lived file's name.
 pub(crate) fn without_numbers(name: &str) -> String {
-    let unhashed =
-        runs(name, is_word).map(|run| if is_hash(run) { "*" } else { run }).collect::<String>();
+    let unhashed = runs(&without_uuid(name), is_word)
+        .map(|run| if is_hash(run) { "*" } else { run })
+        .collect::<String>();
     let is_number = |run: &str| run.len() > 1 && run.as_bytes()[0].is_ascii_digit();
     let general: String = runs(&unhashed, |byte| byte.is_ascii_digit())
         .map(|run| if is_number(run) { "*" } else { run })
@@ -100,5 +127,7 @@ mod tests {
         }
         assert_eq!(without_numbers("temp-1673.rdb"), "temp-*.rdb");
         assert_eq!(without_random_part("index.lock"), "index.lock");
+        assert_eq!(without_numbers(".c.f81d4fae-7dec-11d0-a765-00a0c91e6bf6"), ".c.*");
+        assert!([".mylock", ".config.lock", ".bash_lock", ".cached"].into_iter().all(seems_fixed));
     }
 }

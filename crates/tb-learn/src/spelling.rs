@@ -26,7 +26,7 @@ const SHARED_MEMORY: &str = "/dev/shm";
 struct Life {
     is_created: bool,
     is_removed: bool,
-    /// Created with O_EXCL, or as a directory.
+    /// Created with O_EXCL, or as a directory or a link.
     is_new: bool,
     /// Opened as `mkstemp` does, or made under a name like `mkdtemp`'s.
     is_temporary: bool,
@@ -70,7 +70,9 @@ impl<'a> Speller<'a> {
                     let life = volatile.entry(path.as_os_str()).or_default();
                     life.is_created |= creates;
                     life.is_removed |= removes && !creates;
-                    life.is_new |= is_mkdir || flags & libc::O_EXCL != 0;
+                    life.is_new |= is_mkdir
+                        || operation.name().starts_with("symlink")
+                        || flags & libc::O_EXCL != 0;
                     life.is_temporary |= flags & (libc::O_EXCL | libc::O_RDWR)
                         == libc::O_EXCL | libc::O_RDWR
                         || flags & libc::O_TMPFILE == libc::O_TMPFILE
@@ -134,7 +136,17 @@ impl<'a> Speller<'a> {
         let name = name_of(path);
         // A `*` must not cut an escaped byte in two.
         match self.volatile.get(path.as_os_str()).filter(|_| !name.contains('\\')) {
-            Some(life) if life.is_temporary || (life.is_new && life.is_removed) => {
+            Some(life)
+                if life.is_temporary
+                    && names::is_all_random(&name)
+                    && path.parent().is_some_and(|above| self.may_fold(above)) =>
+            {
+                "*".to_owned()
+            }
+            Some(life)
+                if (life.is_temporary || (life.is_new && life.is_removed))
+                    && !names::seems_fixed(&name) =>
+            {
                 names::without_random_part(&name)
             }
             Some(life) if life.is_created && life.is_removed => names::without_numbers(&name),

@@ -5,6 +5,8 @@ use std::{
     sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
+use nix::sys::signal::{SigSet, SigmaskHow};
+
 use crate::{Call, Verdict};
 
 /// `struct seccomp_notif`.
@@ -32,6 +34,7 @@ pub(crate) fn cancel_wait() {
 
 pub struct Listener(OwnedFd);
 
+#[derive(Clone, Copy)]
 pub struct Request {
     id: u64,
     pub call: Call,
@@ -86,12 +89,29 @@ impl Listener {
     }
 
     /// The task may have been killed meanwhile, which is no error.
+    fn answer_later(
+        &self,
+        request: Request,
+        find: Box<dyn FnOnce() -> Verdict + Send>,
+    ) -> std::io::Result<()> {
+        let listener = Self(self.0.try_clone()?);
+        // Signals must keep going to the supervisor's thread.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        let started = std::thread::Builder::new().spawn(move || listener.answer(&request, find()));
+        mask.thread_set_mask()?;
+        started.map(drop)
+    }
+
     pub fn answer(&self, request: &Request, verdict: Verdict) {
         let (error, flags) = match verdict {
             Verdict::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Verdict::Done => (0, 0),
             Verdict::Fail(errno) => (-errno, 0),
             Verdict::Kill => (-libc::ENOSYS, 0),
+            Verdict::Later(find) => match self.answer_later(*request, find) {
+                Ok(()) => return,
+                Err(_) => (-libc::EAGAIN, 0),
+            },
             Verdict::Opened { file, closes_on_exec } => {
                 let addition = libc::seccomp_notif_addfd {
                     id: request.id,

@@ -57,7 +57,6 @@ pub struct Entry {
     pub stack: u64,
 }
 
-#[derive(Debug)]
 pub enum Verdict {
     Continue,
     Fail(i32),
@@ -68,6 +67,8 @@ pub enum Verdict {
         file: OwnedFd,
         closes_on_exec: bool,
     },
+    /// Finding the verdict may block, so a thread of its own does it.
+    Later(Box<dyn FnOnce() -> Verdict + Send>),
     /// The whole tree is killed.
     Kill,
 }

@@ -12,6 +12,8 @@ pub mod saved;
 pub mod strace;
 mod tree;
 
+pub use tree::OUTPUTS;
+
 pub use running::AttachError;
 use tb_policy::event::Event;
 

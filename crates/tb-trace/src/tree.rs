@@ -7,6 +7,7 @@ use tb_abi::threadbox::Label;
 use tb_policy::{
     Gap, Syscall,
     event::{Event, Operation, Origin, Outcome, Phase, SharedOperation, Tally, Target, ThreadId},
+    signature::Field,
 };
 use tb_supervisor::Task;
 
@@ -15,6 +16,9 @@ use crate::{
     arguments::{Naming, Reading},
     resolve::{Resolver, with_own_proc},
 };
+
+/// The names by which a program reopens its own output.
+pub const OUTPUTS: [&str; 2] = ["/dev/stdout", "/dev/stderr"];
 
 #[derive(Default)]
 struct State {
@@ -36,6 +40,8 @@ pub(crate) struct Tree<'a> {
     pub(crate) sink: &'a mut dyn Sink,
     /// Whether the source sees what an io_uring does.
     pub(crate) sees_rings: bool,
+    /// The files behind the launched program's stdout and stderr.
+    outputs: Vec<PathBuf>,
     tasks: HashMap<Task, State>,
     started: u32,
     position: u64,
@@ -47,10 +53,46 @@ impl<'a> Tree<'a> {
         Self {
             sink,
             sees_rings: false,
+            outputs: Vec::new(),
             tasks: HashMap::default(),
             started: 0,
             position: 0,
             gaps: BTreeSet::new(),
+        }
+    }
+
+    /// For a program that has tb's own standard streams.
+    pub(crate) fn of_launch(sink: &'a mut dyn Sink) -> Self {
+        let outputs = OUTPUTS.iter().filter_map(|stream| std::fs::canonicalize(stream).ok());
+        Self {
+            outputs: outputs
+                .filter(|file| file.is_file() || file.starts_with("/dev/pts"))
+                .collect(),
+            ..Self::new(sink)
+        }
+    }
+
+    /// Opening `/dev/stdout` reaches whatever this run's output is, which says nothing of the next.
+    fn name_output(&self, operation: &mut SharedOperation) {
+        let is_output = |file: &std::path::Path| {
+            self.outputs.iter().any(|output| output.as_os_str() == file.as_os_str())
+        };
+        let is_reopened = || match operation.descriptor(0) {
+            Some(descriptor) => descriptor.stream.is_none(),
+            None => {
+                operation.name().starts_with("open")
+                    && operation
+                        .value(Field::Flags)
+                        .is_some_and(|flags| flags as i32 & libc::O_ACCMODE == libc::O_WRONLY)
+            }
+        };
+        if !self.outputs.is_empty() && operation.files().any(is_output) && is_reopened() {
+            let mut renamed = Operation::clone(operation);
+            renamed
+                .files_mut()
+                .filter(|file| is_output(file))
+                .for_each(|file| *file = OUTPUTS[0].into());
+            *operation = renamed.into();
         }
     }
 
@@ -119,9 +161,10 @@ impl<'a> Tree<'a> {
         &mut self,
         thread: ThreadId,
         phase: Phase,
-        operation: SharedOperation,
+        mut operation: SharedOperation,
         tally: Tally,
     ) {
+        self.name_output(&mut operation);
         if !self.sees_rings
             && operation.succeeded()
             && matches!(operation.name(), "io_uring_setup" | "io_uring_enter")

@@ -56,6 +56,11 @@ impl Description<'_> {
         Some(Descriptor { stream, object })
     }
 
+    fn has_moved_start(&self, text: &[u8]) -> bool {
+        let mover = if text.starts_with(b"/") { "chroot" } else { "chdir" };
+        self.call.errno == 0 && Syscall::from_wire(self.call.number).native_name() == mover
+    }
+
     /// `directory` is the target that holds the descriptor which a path starts from.
     fn target(
         &self,
@@ -73,6 +78,8 @@ impl Description<'_> {
             // Opened through /proc/self/fd, it is a pipe or the like, and no path leads to it.
             form::FILE if target.is_detached != 0 => return Target::None,
             form::FILE => self.place(target),
+            // The probes look when the call has ended, and the path has then become their start.
+            form::PATH if self.has_moved_start(text) => self.place(target),
             form::PATH => resolver.resolve(&self.place(directory.unwrap_or(target)), text, follow),
             form::ENTRY => {
                 let name = text.rsplit(|&byte| byte == b'/').find(|name| !name.is_empty());

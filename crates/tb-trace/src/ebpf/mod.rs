@@ -144,7 +144,7 @@ impl Recorder {
         let ending = self.follow(
             &Subject { child: Some(&child), processes: vec![exit] },
             signals,
-            Tree::new(sink),
+            Tree::of_launch(sink),
         )?;
         child.check().map(|()| ending)
     }

@@ -25,7 +25,7 @@ use tb_supervisor::{
 pub(crate) use self::inspect::observe_sleeping;
 use self::observer::Recorder;
 pub use self::{inspect::Inspector, predict::as_seen_by, start::Loader};
-use crate::{AttachError, Sink, running};
+use crate::{AttachError, Sink, running, tree::Tree};
 
 /// Calls whose results matter and cannot be foreseen.
 const TRACED: &str = "creat openat2 mkdir mkdirat mknod mknodat rmdir unlink unlinkat symlink symlinkat link \
@@ -51,6 +51,7 @@ const TRACED_WHEN: &[(&str, u8, i32, i32)] = {
         ("openat", 2, TMPFILE, TMPFILE),
         ("fcntl", 1, !0, F_DUPFD),
         ("fcntl", 1, !0, F_DUPFD_CLOEXEC),
+        ("ioctl", 1, !0, TIOCGPTPEER as i32),
         ("prctl", 0, !0, PR_SET_SECCOMP),
     ]
 };
@@ -96,7 +97,7 @@ pub fn record(
     // SAFETY: `prepare` only makes syscalls.
     let supervisor = unsafe { Supervisor::launch(launch, signals, Tracing::Always, prepare) }?;
     sink.event(Event::Began(launch.variables()));
-    let mut recorder = Recorder::new(sink);
+    let mut recorder = Recorder::new(Tree::of_launch(sink));
     recorder.launched(
         supervisor.launched().unwrap_or_default(),
         launch.invoker.is_some(),
@@ -109,7 +110,7 @@ pub fn record(
 
 /// Records a running tree until it has exited or the user stops waiting.
 pub fn attach(task: Task, signals: &Signals, sink: &mut dyn Sink) -> Result<Ending, AttachError> {
-    let mut recorder = Recorder::new(sink);
+    let mut recorder = Recorder::new(Tree::new(sink));
     let root = running::begin(task, &mut recorder.tree)?;
     let mut supervisor = Supervisor::new(signals);
     let mut tried = HashSet::default();

@@ -23,7 +23,6 @@ use super::{
     start::{Loader, is_denied_privileges},
 };
 use crate::{
-    Sink,
     arguments::{self, Naming, Reading},
     process::{Link, Process, socket},
     resolve::Resolver,
@@ -107,10 +106,10 @@ fn conflict(call: &Call) -> Option<Gap> {
 }
 
 impl<'a> Recorder<'a> {
-    pub(super) fn new(sink: &'a mut dyn Sink) -> Self {
+    pub(super) fn new(tree: Tree<'a>) -> Self {
         let (resolver, sockets, tasks, closing) = <_>::default();
         Self {
-            tree: Tree::new(sink),
+            tree,
             resolver,
             sockets,
             tasks,

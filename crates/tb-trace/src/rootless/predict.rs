@@ -50,6 +50,10 @@ fn open(path: &Path, flags: i32) -> nix::Result<()> {
         _ => AccessFlags::R_OK | AccessFlags::W_OK,
     };
     check(path, access)?;
+    // It is there whether or not the process has a terminal.
+    if path.as_os_str() == "/dev/tty" && flags & libc::O_PATH == 0 {
+        return std::fs::File::open(path).map(drop).or(Err(nix::Error::ENXIO));
+    }
     if flags & (libc::O_DIRECTORY | libc::O_NOFOLLOW | libc::O_ACCMODE) == 0 {
         return Ok(());
     }
@@ -58,10 +62,7 @@ fn open(path: &Path, flags: i32) -> nix::Result<()> {
         true if access.contains(AccessFlags::W_OK) => Err(nix::Error::EISDIR),
         false if flags & libc::O_DIRECTORY != 0 => Err(nix::Error::ENOTDIR),
         false if kind.is_symlink() && flags & libc::O_PATH == 0 => Err(nix::Error::ELOOP),
-        // It is there whether or not the process has a terminal.
-        false if path == Path::new("/dev/tty") => {
-            std::fs::File::open(path).map(drop).or(Err(nix::Error::ENXIO))
-        }
+
         _ => Ok(()),
     }
 }

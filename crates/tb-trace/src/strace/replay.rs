@@ -294,6 +294,8 @@ fn follow(logged: &mut Logged, reading: &mut Reading, returned: u32, result: &[u
     };
     let (object, pair) = match name {
         "chdir" | "fchdir" => return named().map(|path| logged.process.cwd = Some(path)),
+        // Another thread may have been given the number before this call's end was logged.
+        "close" if logged.blocked_on.is_some() => return None,
         "chroot" => return named().map(|path| logged.process.root = Some(path)),
         "socket" | "accept" | "accept4" => (logged.socket_made().map(Object::Socket), None),
         "socketpair" => (logged.socket_made().map(Object::Socket), logged.argument(3)),
