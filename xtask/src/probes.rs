@@ -93,7 +93,7 @@ impl Toolchain {
 
 pub(crate) fn lint(shell: &Shell) -> Result<()> {
     let toolchain = Toolchain::install(shell)?;
-    for (package, _) in OBJECTS {
+    for package in OBJECTS.iter().map(|&(package, _)| package).chain(["ebpf-common"]) {
         toolchain.cargo(shell, "clippy", package)?.args(["--", "-Dwarnings"]).run()?;
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::{env, path::PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::{guest, probes};
+use crate::{guest, probes, root, target_directory};
 
 /// A command or file that shows that a package's job is done, and the package.
 const PACKAGES: &[(&str, &str)] = &[
@@ -33,12 +33,16 @@ const PACKAGES: &[(&str, &str)] = &[
     ("go", "golang-go"),
     ("javac", "default-jdk-headless"),
     ("make", "make"),
+    ("mvn", "maven"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("redis-server", "redis-server"),
     ("strace", "strace"),
     ("sudo", "sudo"),
     ("xz", "xz-utils"),
 ];
+
+/// What the case studies import.
+const STUDY_PACKAGES: [&str; 2] = ["flask", "pyyaml"];
 
 /// Where tools and kernels are kept between checkouts.
 pub(crate) fn cache() -> Result<PathBuf> {
@@ -78,19 +82,54 @@ pub(crate) fn packages(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// The directory that holds ruff, mypy and zig.
+/// The directory that holds ruff, mypy, zig and a Python that has Flask.
 pub(crate) fn python_tools(shell: &Shell) -> Result<PathBuf> {
     let environment = cache()?.join("python");
-    if !environment.join("bin/python-zig").exists() {
+    if !environment.join("bin/pip").exists() {
         cmd!(shell, "python3 -m venv --clear {environment}").run()?;
-        cmd!(shell, "{environment}/bin/pip install -q ruff mypy ziglang").run()?;
     }
+    cmd!(
+        shell,
+        "{environment}/bin/pip install -q ruff mypy ziglang types-PyYAML {STUDY_PACKAGES...}"
+    )
+    .env("PIP_DISABLE_PIP_VERSION_CHECK", "1")
+    .run()?;
     Ok(environment.join("bin"))
 }
 
+/// Builds the Threadbox libraries as their users do. Returns the variables that lead tests to them.
+pub(crate) fn libraries(shell: &Shell) -> Result<[(&'static str, PathBuf); 3]> {
+    let pip = python_tools(shell)?.join("pip");
+    let _quiet = shell.push_env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
+    // Each tool starts cargo in a directory of its own, where a relative path would mislead it.
+    let _target = shell.push_env("CARGO_TARGET_DIR", target_directory());
+    cmd!(shell, "make --silent -C bindings/c").run()?;
+    cmd!(shell, "mvn --quiet --batch-mode --file bindings/java package").run()?;
+
+    let wheels = shell.create_temp_dir()?;
+    let wheels = wheels.path();
+    cmd!(shell, "{pip} wheel -q --wheel-dir {wheels} ./bindings/python").run()?;
+    let wheel = &shell.read_dir(wheels)?;
+    cmd!(shell, "{pip} install -q --force-reinstall {wheel...}").run()?;
+    // The tests' unprivileged user may not reach the cache, so they give it a copy of these.
+    let packages = target_directory().join("python");
+    shell.remove_path(&packages)?;
+    cmd!(shell, "{pip} install -q --target {packages} {wheel...} {STUDY_PACKAGES...}").run()?;
+    Ok([
+        ("TB_C_LIBRARY", target_directory().join("c")),
+        ("TB_JAR", root().join("bindings/java/target/threadbox.jar")),
+        ("TB_PYTHON_PACKAGES", packages),
+    ])
+}
+
 pub(crate) fn everything(shell: &Shell) -> Result<()> {
+    tools(shell)?;
+    libraries(shell).map(drop)
+}
+
+/// All but what is built from this checkout.
+pub(crate) fn tools(shell: &Shell) -> Result<()> {
     packages(shell)?;
-    python_tools(shell)?;
     probes::Toolchain::install(shell)?;
     guest::SERIES.into_iter().try_for_each(|series| guest::kernel(shell, series).map(drop))
 }

@@ -6,19 +6,20 @@ use xshell::{Shell, cmd};
 use crate::{guest, probes, setup};
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
-    setup::everything(shell)?;
+    setup::tools(shell)?;
     cmd!(shell, "cargo fmt --all --check").run()?;
     cmd!(shell, "cargo clippy -q --locked --workspace --all-targets --test guest -- -Dwarnings")
         .run()?;
     let python = setup::python_tools(shell)?;
     cmd!(shell, "{python}/ruff check -q .").run()?;
     cmd!(shell, "{python}/ruff format -q --check .").run()?;
-    cmd!(shell, "{python}/mypy --strict fixtures").run()?;
+    cmd!(shell, "{python}/mypy --strict bindings/python/threadbox fixtures").run()?;
     probes::lint(shell)?;
     probes::build(shell, true)?;
 
     let mut tests = cmd!(shell, "cargo test --locked --workspace --no-fail-fast")
-        .env("TB_ZIG", python.join("python-zig"));
+        .env("TB_ZIG", python.join("python-zig"))
+        .envs(setup::libraries(shell)?);
     if let Some(sudo) = setup::as_root(shell)? {
         // Loading eBPF needs root. Building does not.
         let runner = format!("{sudo} --preserve-env --preserve-env=PATH");
