@@ -122,7 +122,10 @@ impl Declaration {
                 if self.is_alone()
                     && !self.promises.intersects(Promises::NET.with(Promises::IPC)) =>
             {
-                plain::install(self.promises, self.label).map(|()| Mechanism::Supervisor)
+                // The rest is left to the supervisor, which can report a call that is made with
+                // every signal blocked, as libc's `clone` is.
+                let rest = Promises::ALL.without(Promises::NET.with(Promises::IPC));
+                plain::install(rest, self.label).map(|()| Mechanism::Supervisor)
             }
             answer::SUPERVISOR | answer::TB => Ok(Mechanism::Supervisor),
             _ if self.is_alone() => {
