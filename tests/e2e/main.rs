@@ -1,5 +1,6 @@
 //! End-to-end tests of the `tb` binary. They need root, to load eBPF programs and to be other users.
 
+mod bindings;
 mod bsd;
 mod enforcing;
 mod exports;
@@ -10,4 +11,5 @@ mod real_programs;
 mod recorder;
 mod rootless;
 mod saved;
+mod studies;
 mod support;
