@@ -6,17 +6,17 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from threadbox._core import permissions
+from threadbox._mailbox import Mailbox
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _Outcome = tuple[Any, BaseException | None]
-_Job = tuple[Callable[[], Any], "SimpleQueue[_Outcome]"]
-_Inbox = SimpleQueue[_Job]
+_Job = tuple[Callable[[], Any], Mailbox[_Outcome]]
+_Inbox = Mailbox[_Job]
 
 _IDLE_SECONDS = 10
 
@@ -37,13 +37,13 @@ class _Pool:
         try:
             inbox = self._idle.pop()
         except IndexError:
-            inbox = SimpleQueue()
+            inbox = Mailbox()
             name = self._declaration[1]
             threading.Thread(None, self._serve, name, [inbox], daemon=True).start()
-        reply: SimpleQueue[_Outcome] = SimpleQueue()
+        reply: Mailbox[_Outcome] = Mailbox()
         inbox.put((work, reply))
         result: R
-        result, error = reply.get()
+        result, error = reply.take()
         if error is not None:
             raise error
         return result
@@ -52,22 +52,22 @@ class _Pool:
         try:
             permissions(*self._declaration)
         except (OSError, ValueError) as error:
-            inbox.get()[1].put((None, error))
+            inbox.take()[1].put((None, error))
             return
         self._own.process = os.getpid()
         while self._serve_one(inbox):
             pass
 
     def _serve_one(self, inbox: _Inbox) -> bool:
-        try:
-            work, reply = inbox.get(timeout=_IDLE_SECONDS)
-        except Empty:
+        job = inbox.take_within(_IDLE_SECONDS)
+        if job is None:
             try:
                 self._idle.remove(inbox)
             except ValueError:
                 # A caller has just taken it.
                 return True
             return False
+        work, reply = job
         outcome: _Outcome
         try:
             outcome = (work(), None)
