@@ -1,5 +1,6 @@
 //! End-to-end tests of the `tb` binary. They need root, to load eBPF programs and to be other users.
 
+mod bindings;
 mod bsd;
 mod conformance;
 mod enforcing;
@@ -12,5 +13,6 @@ mod real_programs;
 mod recorder;
 mod rootless;
 mod saved;
+mod studies;
 mod support;
 mod threadbox;
