@@ -143,7 +143,7 @@ fn exported_calls_read_well_and_run() {
 
     let (preamble, call) = export("c");
     let body = format!("{call}\nputs(threadbox_mechanism());");
-    let headers = "#include <stdio.h>\n#include <stdlib.h>";
+    let headers = "#include <stdio.h>";
     scratch.write("main.c", format!("{preamble}\n{headers}\nint main(void) {{ {body} }}"));
     let (root, library) = (env!("CARGO_MANIFEST_DIR"), built("TB_C_LIBRARY"));
     let flags = format!("-I'{root}/bindings/c/include' -L'{library}' -Wl,-rpath,'{library}'");

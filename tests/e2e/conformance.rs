@@ -34,13 +34,15 @@ const NEEDS: &[(&str, &str)] = &[
 pub(crate) enum Enforcer {
     Lsm,
     Seccomp,
+    /// Seccomp, after `sandbox_ps`.
+    Supervisor,
 }
 
 fn expected(enforcer: Enforcer, operation: &str, needs: &str, held: &[&str]) -> &'static str {
     let is_allowed = match operation {
         "io_uring" => return "failed",
-        // The kernel refuses this user before it asks an LSM.
-        "namespace" if enforcer == Enforcer::Lsm => return "failed",
+        // For this user, and in the guests' chroot, the kernel refuses before it asks an LSM.
+        "namespace" | "user_namespace" if enforcer == Enforcer::Lsm => return "failed",
         _ if enforcer == Enforcer::Lsm => None,
         // What seccomp cannot see, as the book lists it.
         "write_open_socket" => Some(true),
@@ -102,7 +104,11 @@ impl Sample {
                 }));
             }
         }
-        let mut table = self.start(&["table"]);
+        let mut table = self.start(if enforcer == Enforcer::Supervisor {
+            &["prepared", "table"]
+        } else {
+            &["table"]
+        });
         let (mut input, mut output) =
             (table.stdin.take().unwrap(), BufReader::new(table.stdout.take().unwrap()).lines());
         let mut wrong = Vec::new();

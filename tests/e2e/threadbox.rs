@@ -13,6 +13,13 @@ fn seccomp_enforces_every_promise() {
 }
 
 #[test]
+fn the_supervisor_enforces_every_promise_and_reports_with_signals_blocked() {
+    let sample = Sample::new();
+    sample.conforms(Enforcer::Supervisor);
+    sample.run(&["prepared", "do", "rpath", "thread"]).expect(-1).says("lacks threading for clone");
+}
+
+#[test]
 fn each_mechanism_is_reported_and_names_a_violation() {
     let sample = Sample::new();
     for (promises, mechanism) in

@@ -180,19 +180,30 @@ impl Bench<'_> {
     }
 }
 
-pub(crate) fn run(shell: &Shell, rounds: u32, only_enforcement: bool) -> Result<()> {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Part {
+    Recording,
+    Enforcement,
+    Threadbox,
+}
+
+pub(crate) fn run(shell: &Shell, rounds: u32, only: Option<Part>) -> Result<()> {
     ensure!(setup::as_root(shell)?.is_none(), "the benchmark loads eBPF programs; run it as root");
     setup::packages(shell)?;
     cmd!(shell, "cargo build -q --locked --release").run()?;
     let workloads = build_fixtures(shell)?.join("workloads").display().to_string();
+    let wants = |part| only.is_none_or(|only| only == part);
+    if wants(Part::Threadbox) {
+        crate::bench_threadbox::run(shell, rounds)?;
+    }
     let scratch = shell.create_temp_dir()?;
     let _inside = shell.push_dir(scratch.path());
     let bench = Bench { shell, tb: &target_directory().join("release/tb"), rounds };
-    if !only_enforcement {
+    if wants(Part::Recording) {
         bench.workloads(&workloads)?;
         bench.start_up()?;
         bench.logs(&workloads)?;
         bench.memory(&workloads)?;
     }
-    bench.enforcement()
+    if wants(Part::Enforcement) { bench.enforcement() } else { Ok(()) }
 }

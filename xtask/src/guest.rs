@@ -51,7 +51,13 @@ pub(crate) fn kernel(shell: &Shell, series: &str) -> Result<PathBuf> {
     Ok(directory)
 }
 
-fn boot(shell: &Shell, series: &str, kernel_options: &str, command: &str) -> Result<()> {
+/// Returns what the guest printed.
+pub(crate) fn boot(
+    shell: &Shell,
+    series: &str,
+    kernel_options: &str,
+    command: &str,
+) -> Result<String> {
     eprintln!("== Linux {series} {kernel_options}");
     let kernel = kernel(shell, series)?;
     let scratch = shell.create_temp_dir()?;
@@ -76,12 +82,11 @@ fn boot(shell: &Shell, series: &str, kernel_options: &str, command: &str) -> Res
     .ignore_status()
     .read()?
     .replace('\r', "");
-    println!("{output}");
     ensure!(
         output.lines().any(|line| line == format!("{STATUS} 0")),
-        "the command failed on Linux {series}"
+        "the command failed on Linux {series}:\n{output}"
     );
-    Ok(())
+    Ok(output)
 }
 
 /// Builds an end-to-end test, and returns its executable.
@@ -103,18 +108,16 @@ pub(crate) fn run(shell: &Shell, only: Option<&str>, command: Option<&str>) -> R
     setup::packages(shell)?;
     build_fixtures(shell)?;
     for series in SERIES.into_iter().filter(|series| only.is_none_or(|only| only == *series)) {
+        let show = |options, command: &str| {
+            boot(shell, series, options, command).map(|output| println!("{output}"))
+        };
         if let Some(command) = command {
-            boot(shell, series, "", command)?;
+            show("", command)?;
         } else {
             let tests = build_test(shell, "guest")?;
             let test = format!("'{}'", tests.display());
-            boot(
-                shell,
-                series,
-                "",
-                &format!("{test} --skip without_lsm --skip alone_ && {test} alone_"),
-            )?;
-            boot(shell, series, WITHOUT_BPF_LSM, &format!("{test} without_lsm"))?;
+            show("", &format!("{test} --skip without_lsm --skip alone_ && {test} alone_"))?;
+            show(WITHOUT_BPF_LSM, &format!("{test} without_lsm"))?;
         }
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! The project's chores: `cargo xtask --help`.
 
 mod bench;
+mod bench_threadbox;
 mod guest;
 mod probes;
 mod setup;
@@ -37,9 +38,9 @@ enum Task {
         /// How many times to run each; the best run counts
         #[arg(long, default_value_t = 7)]
         rounds: u32,
-        /// Time only `tb run`
+        /// Time only this part
         #[arg(long)]
-        enforcement: bool,
+        only: Option<bench::Part>,
     },
 }
 
@@ -68,6 +69,6 @@ fn main() -> Result<()> {
         Task::Guest { kernel, command } => {
             guest::run(&shell, kernel.as_deref(), command.as_deref())
         }
-        Task::Bench { rounds, enforcement } => bench::run(&shell, rounds, enforcement),
+        Task::Bench { rounds, only } => bench::run(&shell, rounds, only),
     }
 }

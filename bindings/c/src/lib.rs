@@ -81,8 +81,9 @@ pub unsafe extern "C" fn threadbox_declare(
     complain: c_int,
 ) -> c_int {
     // SAFETY: the caller vouches for each that is not null.
-    let [promises, name] = [promises, name]
-        .map(|text| if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } });
+    let string =
+        |text: *const c_char| unsafe { if text.is_null() { c"" } else { CStr::from_ptr(text) } };
+    let [promises, name] = [promises, name].map(string);
     status(tb_threadbox::permissions(&promises.to_string_lossy(), name.to_bytes(), complain != 0))
 }
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from threadbox._core import permissions
+from threadbox._core import permissions, sandbox_ps
 from threadbox._mailbox import Mailbox
 
 P = ParamSpec("P")
@@ -37,6 +37,8 @@ class _Pool:
         try:
             inbox = self._idle.pop()
         except IndexError:
+            # With a supervisor, even a violation in `subprocess` is reported.
+            sandbox_ps()
             inbox = Mailbox()
             name = self._declaration[1]
             threading.Thread(None, self._serve, name, [inbox], daemon=True).start()

@@ -25,7 +25,11 @@ pub(crate) fn promises(thread: &Thread) -> String {
 
 pub(crate) fn code(mut subject: Subject, language: Language) -> Export {
     let (mark, preamble, call) = match language {
-        Language::C => ("//", "#include <threadbox.h>", "if (permissions(@, 0) != 0) abort();"),
+        Language::C => (
+            "//",
+            "#include <stdlib.h>\n#include <threadbox.h>",
+            "if (permissions(@, 0) != 0) abort();",
+        ),
         Language::Rust => ("//", "", "threadbox::permissions(@, false)?;"),
         Language::Python => ("#", "from threadbox import permissions", "permissions(@)"),
         Language::Java => ("//", "import threadbox.Threadbox;", "Threadbox.permissions(@, false);"),

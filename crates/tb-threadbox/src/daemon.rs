@@ -22,6 +22,7 @@ use nix::{
     unistd::{self, ForkResult},
 };
 use tb_abi::{promise::Promises, threadbox::answer};
+use tb_policy::filter::Verdicts;
 use tb_supervisor::{Listener, Task, Verdict, filter::install_with_listener};
 
 use crate::{Error, filters, notice::Notice, referee::Referee};
@@ -32,6 +33,10 @@ static CONTROL: Mutex<Option<(RawFd, u64)>> = Mutex::new(None);
 fn inode(descriptor: RawFd) -> Option<u64> {
     // SAFETY: it is only looked at, and a number that is not open gives an error.
     fstat(unsafe { BorrowedFd::borrow_raw(descriptor) }).ok().map(|status| status.st_ino)
+}
+
+pub(crate) fn was_started() -> bool {
+    CONTROL.lock().is_ok_and(|control| control.is_some())
 }
 
 /// Starts the supervisor unless it is running, and returns the socket to it.
@@ -69,8 +74,8 @@ pub(crate) fn start() -> Result<RawFd, Error> {
 }
 
 /// Puts the calling thread under a filter that asks the supervisor.
-pub(crate) fn supervise(promises: Promises) -> Result<(), Error> {
-    let (control, filter) = (start()?, filters::supervised(promises).compile());
+pub(crate) fn supervise(filter: &Verdicts) -> Result<(), Error> {
+    let (control, filter) = (start()?, filter.compile());
     std::thread::scope(|scope| {
         // Once the filter is on, this thread cannot send until the supervisor has the listener.
         let (sender, receiver) = mpsc::channel::<OwnedFd>();

@@ -54,6 +54,17 @@ pub(crate) fn plain(promises: Promises, own: &[u32]) -> Verdicts {
     })
 }
 
+/// For one thread that has no children. It asks only about what is lacking, since a trap cannot be
+/// reported while libc blocks signals, as it does around `clone`.
+pub(crate) fn watched(promises: Promises) -> Verdicts {
+    let first = [("prctl", &DECLARATION[..], NOTIFY), ("exit", &[], NOTIFY)];
+    verdicts(
+        &first,
+        &[],
+        |demand| if demand.lacking(promises) == Promises::NONE { ALLOW } else { NOTIFY },
+    )
+}
+
 /// For a thread and all that descend from it, any of which may declare promises of its own. So it
 /// asks about every call that needs one, except that with `net` or `ipc` open sockets are free.
 pub fn supervised(promises: Promises) -> Verdicts {

@@ -100,7 +100,8 @@ impl Declaration {
                 answer => break answer,
             }
         };
-        (0..=last).map(send_part).last().unwrap_or_default()
+        (0..last).for_each(|part| _ = send_part(part));
+        send_part(last)
     }
 
     /// Whether a filter on the thread could reach any other.
@@ -128,22 +129,34 @@ impl Declaration {
                 plain::install(rest, self.label).map(|()| Mechanism::Supervisor)
             }
             answer::SUPERVISOR | answer::TB => Ok(Mechanism::Supervisor),
-            _ if self.is_alone() => {
-                plain::install(self.promises, self.label).map(|()| Mechanism::Seccomp)
-            }
-            _ => {
-                daemon::supervise(if self.complain { Promises::NONE } else { self.promises })?;
-                match self.send() {
-                    answer::SUPERVISOR => Ok(Mechanism::Supervisor),
-                    errno => Err(io::Error::from_raw_os_error(errno).into()),
+            _ if self.is_alone() => match daemon::was_started()
+                .then(|| self.supervised_by(&filters::watched(self.promises)))
+            {
+                None | Some(Err(Error::ListenerTaken)) => {
+                    plain::install(self.promises, self.label).map(|()| Mechanism::Seccomp)
                 }
-            }
+                Some(result) => result,
+            },
+            _ => self.supervised_by(&filters::supervised(if self.complain {
+                Promises::NONE
+            } else {
+                self.promises
+            })),
+        }
+    }
+
+    fn supervised_by(&self, filter: &tb_policy::filter::Verdicts) -> Result<Mechanism, Error> {
+        daemon::supervise(filter)?;
+        match self.send() {
+            answer::SUPERVISOR => Ok(Mechanism::Supervisor),
+            errno => Err(io::Error::from_raw_os_error(errno).into()),
         }
     }
 }
 
 /// Gets the process ready for sandboxed threads. It is optional. Without the LSM it starts the
-/// supervisor, which is a fork, and so costs least while the process is small.
+/// supervisor, which is a fork, and so costs least while the process is small. The supervisor can
+/// report a violation that is made with every signal blocked, as starting a process is.
 pub fn sandbox_ps() -> Result<(), Error> {
     let is_heard = call(Word::new(Promises::NONE, false, 0, true), [0; 3]) >= answer::LSM;
     if is_heard { Ok(()) } else { daemon::start().map(drop) }
