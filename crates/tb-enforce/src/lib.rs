@@ -1,5 +1,6 @@
 //! Enforces a policy on a whole tree of programs, without root.
 
+mod acts;
 mod broker;
 mod by_name;
 mod calls;

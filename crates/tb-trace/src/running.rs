@@ -1,6 +1,11 @@
 //! A tree of processes that is already running.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf};
+use std::{
+    fs, io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use tb_policy::{
     Variables,
@@ -30,8 +35,30 @@ pub enum AttachError {
     Other(#[from] io::Error),
 }
 
+/// Whether any task has needed [`from_own_root`] to change a path.
+static HAS_SEEN_OUTSIDE: AtomicBool = AtomicBool::new(false);
+
+/// If tb is in a chroot, the kernel spells another mount namespace's paths from outside it.
+fn from_own_root(link: &str, path: PathBuf) -> PathBuf {
+    let root = Path::new(link).iter().take(3).collect::<PathBuf>().join("root");
+    let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
+    let outer = root
+        .read_link()
+        .ok()
+        .filter(|outer| outer != "/" && identity(&root) == identity(Path::new("/")));
+    let Some(inner) = outer.and_then(|outer| path.strip_prefix(outer).ok()) else { return path };
+    HAS_SEEN_OUTSIDE.store(true, Relaxed);
+    Path::new("/").iter().chain(inner).collect()
+}
+
+/// Reads a descriptor's link in `/proc`.
+pub(crate) fn descriptor_link(link: &str) -> io::Result<PathBuf> {
+    let path = fs::read_link(link)?;
+    Ok(if HAS_SEEN_OUTSIDE.load(Relaxed) { from_own_root(link, path) } else { path })
+}
+
 pub(crate) fn linked_file(link: &str) -> io::Result<PathBuf> {
-    match Link::parse(fs::read_link(link)?.as_os_str().as_encoded_bytes()) {
+    match Link::parse(from_own_root(link, fs::read_link(link)?).as_os_str().as_encoded_bytes()) {
         Link::Other(Object::File(path)) => Ok(path),
         // A program run from a memfd has no path, but needs a name.
         _ => Ok("/memfd".into()),

@@ -1,6 +1,6 @@
 //! The arguments of a call that a live task is making.
 
-use std::{fs, io, path::PathBuf};
+use std::{io, path::PathBuf};
 
 use bytemuck::Pod;
 use tb_abi::spec::effect;
@@ -71,7 +71,7 @@ impl Live<'_> {
 
     pub(super) fn link(&mut self, descriptor: i32) -> Option<(Link, String)> {
         let entry = format!("/proc/{}/fd/{descriptor}", self.call.task);
-        let link = self.allowed(fs::read_link(&entry))?;
+        let link = self.allowed(crate::running::descriptor_link(&entry))?;
         Some((Link::parse(link.as_os_str().as_encoded_bytes()), entry))
     }
 
