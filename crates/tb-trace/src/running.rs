@@ -39,7 +39,7 @@ pub enum AttachError {
 static HAS_SEEN_OUTSIDE: AtomicBool = AtomicBool::new(false);
 
 /// If tb is in a chroot, the kernel spells another mount namespace's paths from outside it.
-fn from_own_root(link: &str, path: PathBuf) -> PathBuf {
+pub(crate) fn from_own_root(link: &str, path: PathBuf) -> PathBuf {
     let root = Path::new(link).iter().take(3).collect::<PathBuf>().join("root");
     let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
     let outer = root

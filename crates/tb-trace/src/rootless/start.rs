@@ -36,6 +36,7 @@ impl Loader {
         let executable = first.start..own.next_back().map_or(first.end, |last| last.end);
         let path =
             PathBuf::from(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(loader));
+        let path = crate::running::from_own_root(&format!("/proc/{task}"), path);
         (path != program).then_some(Self { path, entry, executable })
     }
 
