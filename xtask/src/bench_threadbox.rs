@@ -15,13 +15,20 @@ use crate::{guest, root, setup, target_directory};
 
 const PROMISES: &str = "rpath wpath net ipc";
 const REQUESTS: u32 = 200;
+const SERVERS: [(&str, &[&str], &str); 3] = [
+    ("One thread, plain handler", &[], "/health"),
+    ("One thread, decorated handler", &[], "/hello"),
+    ("A thread for each request, decorated handler", &["--threaded"], "/hello"),
+];
 
 /// Prints a table from lines of `COLUMN CALL NANOSECONDS`. The first column is the bare one.
 fn print_table(lines: &str, columns: &[&str]) {
     let figures: Vec<(&str, &str, f64)> = lines
         .lines()
         .filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-            [column, call, time] => Some((column, call, time.parse().ok()?)),
+            [column, call, time] if columns.contains(&column) => {
+                Some((column, call, time.parse().ok()?))
+            }
             _ => None,
         })
         .collect();
@@ -71,7 +78,7 @@ fn request(port: u16, line: &str) -> Result<()> {
 }
 
 /// Requests a second with no sandbox and with one, from servers that take turns.
-fn flask(packages: &Path, options: &[&str], rounds: u32) -> Result<[f64; 2]> {
+fn flask(packages: &Path, options: &[&str], path: &str, rounds: u32) -> Result<[f64; 2]> {
     let mut servers = Vec::new();
     for sandbox in [&["--no-sandbox"][..], &[]] {
         let mut command = Command::new("/usr/bin/python3");
@@ -83,7 +90,7 @@ fn flask(packages: &Path, options: &[&str], rounds: u32) -> Result<[f64; 2]> {
     let timed = (0..10 * rounds).try_for_each(|_| {
         servers.iter_mut().try_for_each(|(_, port, rates)| {
             let began = Instant::now();
-            (0..REQUESTS).try_for_each(|_| request(*port, "GET /hello"))?;
+            (0..REQUESTS).try_for_each(|_| request(*port, &format!("GET {path}")))?;
             rates.push(f64::from(REQUESTS) / began.elapsed().as_secs_f64());
             anyhow::Ok(())
         })
@@ -97,13 +104,15 @@ fn flask(packages: &Path, options: &[&str], rounds: u32) -> Result<[f64; 2]> {
 
 pub(crate) fn run(shell: &Shell, rounds: u32) -> Result<()> {
     let [.., (_, packages)] = setup::libraries(shell)?;
-    println!("| Flask server | Bare | Sandboxed | Lost |\n|---|---|---|---|");
-    for (name, options) in [("A thread for each request", &["--threaded"][..]), ("One thread", &[])]
-    {
-        let [bare, sandboxed] = flask(&packages, options, rounds)?;
+    println!(
+        "| Flask server | Bare | Sandboxed | Lost | Added to a request |\n|---|---|---|---|---|"
+    );
+    for (name, options, path) in SERVERS {
+        let [bare, sandboxed] = flask(&packages, options, path, rounds)?;
         println!(
-            "| {name} | {bare:.0}/s | {sandboxed:.0}/s | {:.1}% |",
-            (1.0 - sandboxed / bare) * 100.0
+            "| {name} | {bare:.0}/s | {sandboxed:.0}/s | {:.1}% | {:.0} µs |",
+            (1.0 - sandboxed / bare) * 100.0,
+            1e6 / sandboxed - 1e6 / bare
         );
     }
     calls(shell, rounds)
