@@ -240,6 +240,9 @@ impl Case {
             assert!(self.client.is_some() || enforced.stdout == bare.stdout, "{}", enforced.stdout);
         }
         bench.run_unprivileged(&["tb", "run", "--as", "seccomp", "--"]);
+        if self.unsteady.is_none() || self.command[0] == "java" {
+            bench.run_unprivileged(&["tb", "run", "--as", "threadbox", "--"]);
+        }
         bench
             .run_unprivileged(&["tb", "run", "--complain", "--"])
             .says("nothing would have been refused");

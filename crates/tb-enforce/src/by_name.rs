@@ -5,11 +5,11 @@ use std::{fs, path::Path};
 
 use foldhash::HashMap;
 use tb_abi::{promise::Promises, threadbox::answer};
-use tb_learn::thread_row;
-use tb_policy::{PathPattern, Program, Promise, Rule, Thread, event::Operation};
+use tb_learn::{is_left_out, reads_limits, thread_row};
+use tb_policy::{PathPattern, Program, Promise, Rule, Thread};
 use tb_supervisor::{Call, Entry, Observer, Task, Verdict, proc};
 use tb_threadbox::referee::{Referee, demand, exemption};
-use tb_trace::rootless::Loader;
+use tb_trace::rootless::{Inspector, Loader};
 
 use crate::{Remedy, Reporter, Sandbox, Violation};
 
@@ -92,13 +92,16 @@ impl<'a> ByName<'a> {
             return Verdict::Continue;
         }
         exemption(call).unwrap_or_else(|| {
+            let (operation, _) = Inspector::default().inspect(call);
+            if is_left_out(&operation) || reads_limits(&operation) {
+                return Verdict::Fail(libc::EACCES);
+            }
             let thread = state
                 .bound
                 .iter()
                 .find(|(_, left)| !left.contains(lacking))
                 .map_or_else(|| thread_row(None, state.is_first, false), |(row, _)| row.clone());
-            let rule =
-                Rule::of(&Operation::from_registers(call.syscall, call.arguments, |_| false));
+            let rule = Rule::of(&operation);
             let promises = if lacking.contains(Promises::NEVER) {
                 Vec::new()
             } else {

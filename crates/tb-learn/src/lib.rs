@@ -22,5 +22,5 @@ pub use access::accesses;
 pub use derive::Learned;
 pub use network::endpoint;
 pub use observations::{Observations, UNNAMED, thread_row};
-pub use runtime::{is_exempt, is_left_out};
+pub use runtime::{is_exempt, is_left_out, reads_limits};
 pub use start_up::remedy;

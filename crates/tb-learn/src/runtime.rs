@@ -59,6 +59,13 @@ pub fn is_left_out(operation: &Operation) -> bool {
     operation.files().next().is_some_and(|path| is_listed(LEFT_OUT, path))
 }
 
+/// Whether an operation reads the cgroup's limits. A JVM does that on whichever of its threads finds
+/// them stale, and takes the machine's if it is refused.
+pub fn reads_limits(operation: &Operation) -> bool {
+    operation.files().next().is_some_and(|path| path.starts_with("/sys/fs/cgroup"))
+        && crate::threadbox::needs(operation) == tb_abi::promise::Promises::RPATH
+}
+
 #[rustfmt::skip]
 const BEHAVIOURS: &[Behaviour] = &[
     // OpenBSD's libc has its locales built in, and reads the time zone under `stdio`.
