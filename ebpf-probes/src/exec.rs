@@ -18,6 +18,7 @@ use crate::{
     maps::{self, Probe, THREADS},
     path::{note_file, note_path, place_of_file, start_of_path},
     report::send_sighting,
+    roll,
     scratch::{Scratch, mix},
 };
 
@@ -42,12 +43,17 @@ pub(crate) fn leave_loader_if_entered(task: Typed, thread: &mut Thread, register
 
 #[btf_tracepoint(function = "sched_process_exec")]
 fn sched_process_exec(context: BtfTracePointContext) {
-    program_replaced(Typed::current_task(), Typed(context.arg::<*const u8>(2).cast_mut()));
+    program_replaced(
+        Typed::current_task(),
+        context.arg(1),
+        Typed(context.arg::<*const u8>(2).cast_mut()),
+    );
 }
 
 #[inline(always)]
-fn program_replaced(task: Typed, exec: Typed) -> Option<()> {
-    let thread = THREADS.get(task)?;
+fn program_replaced(task: Typed, former_id: u32, exec: Typed) -> Option<()> {
+    let Some(thread) = THREADS.get(task) else { return roll::check(task) };
+    roll::strike(former_id);
     let shared = maps::shared()?;
     if thread.phase == phase::IDLE {
         // This is tb's child, which still has tb's root and pid namespace.
@@ -64,6 +70,7 @@ fn program_replaced(task: Typed, exec: Typed) -> Option<()> {
     thread.stack_top = task.follow(Field::TaskMm).get(Field::MmStackTop);
     thread.loader_entry = registers.saved.get(Field::InstructionPointer);
     thread.is_named = 0;
+    roll::enter(task);
     note_standard_streams(&mut thread.streams);
 
     let scratch = maps::scratch(Probe::Exec)?;

@@ -16,6 +16,7 @@ mod lsm;
 mod maps;
 mod path;
 mod report;
+mod roll;
 mod scratch;
 
 use ebpf_common::kernel;

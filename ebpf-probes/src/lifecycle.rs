@@ -15,6 +15,7 @@ use crate::{
     maps::{self, Probe, THREADS, lose, recorded, send},
     path::start_of_path,
     report::report,
+    roll,
     scratch::{Scratch, mix},
 };
 
@@ -40,7 +41,11 @@ pub(crate) fn current(task: Typed) -> Option<&'static mut Thread> {
     if attaches() && THREADS.get(task).is_none_or(|thread| thread.phase >= phase::ATTACHED) {
         take_in(task);
     }
-    recorded(task)
+    let thread = recorded(task);
+    if thread.is_none() {
+        roll::check(task);
+    }
+    thread
 }
 
 #[inline(always)]
@@ -58,6 +63,7 @@ fn take_in(task: Typed) -> Option<()> {
         lose(Loss::Untracked);
         return None;
     };
+    roll::enter(task);
     let pids = opaque(&leader.pids);
     note_ids(task, thread, shared.pid_level, true);
     (thread.id, thread.pids) = (thread.pids[1] | ATTACHED_THREAD, pids);
@@ -107,6 +113,7 @@ fn task_started(task: Typed, clone_flags: u64) -> Option<()> {
         return None;
     };
     add(&mut shared.progress.live, 1);
+    roll::enter(task);
     thread.id = add(&mut shared.progress.last_thread, 1);
     thread.image_context = mix(0, thread.id.into());
     thread.context = thread.image_context;
@@ -183,6 +190,7 @@ fn task_exits(task: Typed) -> Option<()> {
         scratch.begin(number, UNFINISHED);
         report(scratch, thread);
     }
+    roll::id_of(task).and_then(roll::strike);
     thread.phase = phase::IDLE;
     announce(kind::EXIT, thread, 0);
     // The record comes first, so that user space has it by the time that it sees no task alive.

@@ -88,7 +88,7 @@ on_each_backend!(
 fn a_process_may_die_of_its_own_signal() {
     let scratch = Scratch::new();
     let under = learned(&scratch, "true");
-    under("kill -INT $$").expect(130);
+    under("kill -TERM $$").expect(143);
     under("kill -0 $PPID").expect(159);
 }
 

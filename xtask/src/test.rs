@@ -17,9 +17,11 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     probes::lint(shell)?;
     probes::build(shell, true)?;
 
-    let mut tests = cmd!(shell, "cargo test --locked --workspace --no-fail-fast")
-        .env("TB_ZIG", python.join("python-zig"))
-        .envs(setup::libraries(shell)?);
+    // A background job ignores SIGINT, which the tests of Ctrl-C would inherit.
+    let mut tests =
+        cmd!(shell, "env --default-signal cargo test --locked --workspace --no-fail-fast")
+            .env("TB_ZIG", python.join("python-zig"))
+            .envs(setup::libraries(shell)?);
     if let Some(sudo) = setup::as_root(shell)? {
         // Loading eBPF needs root. Building does not.
         let runner = format!("{sudo} --preserve-env --preserve-env=PATH");
