@@ -1,6 +1,6 @@
 //! Threadbox through seccomp, under the recorders, and by thread name.
 
-use std::fs;
+use std::{fs, process::Stdio};
 
 use crate::{
     conformance::{Enforcer, Sample},
@@ -31,6 +31,23 @@ fn each_mechanism_is_reported_and_names_a_violation() {
     }
     sample.run(&["do", "rpath rpth"]).expect(2).says("rpth");
     sample.run(&["do", "threading", "thread_declares"]).expect(-1).says("\"child\" lacks rpath");
+}
+
+#[test]
+fn another_threads_failed_exec_takes_no_sandbox_away() {
+    let arguments = ["do-first", "threading", "outlive_failed_exec", "open_write"];
+    Sample::new().run(&arguments).expect(-1).says("lacks wpath");
+}
+
+#[test]
+fn the_supervisor_lets_go_of_a_stderr_that_the_program_has_closed() {
+    let sample = Sample::new();
+    let mut command = sample.0.command(&[&sample.1, "do", "threading", "leave_stderr", "wait"]);
+    let mut waiting = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let stderr = waiting.stderr.take().unwrap();
+    let reader = std::thread::spawn(|| std::io::read_to_string(stderr));
+    wait_until("stderr has ended", || reader.is_finished());
+    assert!(waiting.wait().unwrap().success());
 }
 
 #[test]
@@ -83,6 +100,7 @@ fn unchanged_threads_are_held_to_their_rows(scratch: Scratch) {
     under(&[]).expect(0);
     under(&["unnamed"]).expect(0);
     under(&["stray"]).expect(159).says("reader").says("net");
+    under(&["namesake"]).expect(159).says("reader").says("net");
     under(&["renamed"]).expect(159).says("reader").says("net");
 }
 

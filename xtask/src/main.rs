@@ -55,7 +55,10 @@ fn target_directory() -> PathBuf {
 /// Builds the sample programs where the tests look for them.
 fn build_fixtures(shell: &Shell) -> Result<PathBuf> {
     let out = target_directory().join("tmp/fixtures");
-    cmd!(shell, "make --silent -C fixtures OUT={out} all threadbox").quiet().run()?;
+    cmd!(shell, "make --silent -C fixtures OUT={out} all threadbox")
+        .env("CARGO_TARGET_DIR", target_directory())
+        .quiet()
+        .run()?;
     Ok(out)
 }
 

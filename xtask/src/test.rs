@@ -17,6 +17,7 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     probes::lint(shell)?;
     probes::build(shell, true)?;
 
+    crate::build_fixtures(shell)?;
     // A background job ignores SIGINT, which the tests of Ctrl-C would inherit.
     let mut tests =
         cmd!(shell, "env --default-signal cargo test --locked --workspace --no-fail-fast")

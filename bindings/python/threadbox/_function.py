@@ -80,6 +80,14 @@ class _Pool:
         return True
 
 
+def _is_lazy(function: Callable[..., Any]) -> bool:
+    return (
+        inspect.iscoroutinefunction(function)
+        or inspect.isgeneratorfunction(function)
+        or inspect.isasyncgenfunction(function)
+    )
+
+
 def sandbox_function(
     promises: str, name: str = "", complain: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -90,11 +98,7 @@ def sandbox_function(
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        if (
-            inspect.iscoroutinefunction(function)
-            or inspect.isgeneratorfunction(function)
-            or inspect.isasyncgenfunction(function)
-        ):
+        if _is_lazy(function) or _is_lazy(inspect.unwrap(function)):
             raise TypeError("a coroutine or generator would run outside its sandbox")
         pool = _Pool(promises, name or function.__name__, complain)
 

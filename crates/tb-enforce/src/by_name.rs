@@ -46,21 +46,19 @@ fn union<'a>(threads: impl Iterator<Item = &'a Thread>) -> Promises {
 impl State {
     /// A later name can only take promises away.
     fn named(&mut self, name: Vec<u8>, program: Option<&Program>) {
-        if name != self.name {
-            let row = thread_row(Some(&name), self.is_first, false);
-            let forked = format!("{row} (forked)");
-            let its = union(
-                program
-                    .into_iter()
-                    .flat_map(|program| [&row, &forked].map(|row| program.threads.get(row)))
-                    .flatten(),
-            );
-            let held = self.bound.last().map(|&(_, held)| held);
-            if held.is_none_or(|held| !its.contains(held)) {
-                self.bound.push((row, Promises(its.0 & held.unwrap_or(its).0)));
-            }
-            self.name = name;
+        let row = thread_row(Some(&name), self.is_first, false);
+        let forked = format!("{row} (forked)");
+        let its = union(
+            program
+                .into_iter()
+                .flat_map(|program| [&row, &forked].map(|row| program.threads.get(row)))
+                .flatten(),
+        );
+        let held = self.bound.last().map(|&(_, held)| held);
+        if held.is_none_or(|held| !its.contains(held)) {
+            self.bound.push((row, Promises(its.0 & held.unwrap_or(its).0)));
         }
+        self.name = name;
     }
 }
 
@@ -74,7 +72,10 @@ impl<'a> ByName<'a> {
         let Some(state) = self.tasks.get_mut(&call.task) else { return Verdict::Continue };
         let program = self.sandbox.policy.programs.get(&state.program);
         // Another thread may have named it.
-        state.named(name_of(call.task), program);
+        let name = name_of(call.task);
+        if name != state.name {
+            state.named(name, program);
+        }
         if call.syscall.native_name() == "prctl" && call.arguments[0] as i32 == libc::PR_SET_NAME {
             proc::read_string(call.task, call.arguments[1], 15)
                 .into_iter()

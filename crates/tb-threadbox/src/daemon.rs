@@ -6,12 +6,13 @@ use std::{
     io::{self, IoSlice, IoSliceMut, Write},
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd},
     sync::{Mutex, PoisonError, mpsc},
+    time::Instant,
 };
 
 use foldhash::HashMap;
 use nix::{
     sys::{
-        epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout},
+        epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
         resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit},
         signal::SigSet,
         socket::{
@@ -27,12 +28,27 @@ use tb_supervisor::{Listener, Task, Verdict, filter::install_with_listener};
 
 use crate::{Error, filters, notice::Notice, referee::Referee};
 
+const STDERR_CHECK_MS: u16 = 250;
+
 /// The program's end of the socket over which listeners go to the supervisor, and its inode.
 static CONTROL: Mutex<Option<(RawFd, u64)>> = Mutex::new(None);
 
 fn inode(descriptor: RawFd) -> Option<u64> {
     // SAFETY: it is only looked at, and a number that is not open gives an error.
     fstat(unsafe { BorrowedFd::borrow_raw(descriptor) }).ok().map(|status| status.st_ino)
+}
+
+/// The standard library's copy is numbered from 3.
+fn above_streams(descriptor: OwnedFd) -> io::Result<OwnedFd> {
+    descriptor.try_clone()
+}
+
+/// Whether the process has ended, or put its stderr elsewhere, as a daemon does.
+fn has_left_stderr(program: Task) -> bool {
+    match nix::sys::stat::stat(format!("/proc/{program}/fd/2").as_str()) {
+        Ok(status) => Some(status.st_ino) != inode(libc::STDERR_FILENO),
+        Err(errno) => errno == nix::Error::ENOENT,
+    }
 }
 
 pub(crate) fn was_started() -> bool {
@@ -48,6 +64,9 @@ pub(crate) fn start() -> Result<RawFd, Error> {
     }
     let (ours, theirs) =
         socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+    // Neither may stand where a closed standard stream was.
+    let (ours, theirs, program) =
+        (above_streams(ours)?, above_streams(theirs)?, std::process::id());
     // The tables are made now, so that the child waits on no lock that another thread holds.
     drop(filters::supervised(Promises::NONE));
     tb_learn::threadbox::Demand::of(&tb_policy::event::Operation::from_registers(
@@ -62,7 +81,7 @@ pub(crate) fn start() -> Result<RawFd, Error> {
     unsafe {
         let ForkResult::Parent { child } = unistd::fork()? else {
             if let Ok(ForkResult::Child) = unistd::fork() {
-                let _ = std::panic::catch_unwind(|| serve(theirs));
+                let _ = std::panic::catch_unwind(|| serve(theirs, program));
             }
             libc::_exit(0)
         };
@@ -137,12 +156,11 @@ fn report(notice: Notice, task: Task, stderr: Option<&File>) {
     );
 }
 
-fn serve(control: OwnedFd) -> nix::Result<()> {
+fn serve(control: OwnedFd, program: Task) -> nix::Result<()> {
     detach(&control)?;
     // SAFETY: nothing else in this process uses it.
-    let mut stderr = inode(libc::STDERR_FILENO)
-        .filter(|_| control.as_raw_fd() != libc::STDERR_FILENO)
-        .map(|_| unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
+    let mut stderr =
+        inode(libc::STDERR_FILENO).map(|_| unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
     let epoll = Epoll::new(EpollCreateFlags::empty())?;
     let watch = |source: BorrowedFd| {
         epoll.add(source, EpollEvent::new(EpollFlags::EPOLLIN, source.as_raw_fd() as u64))
@@ -151,8 +169,14 @@ fn serve(control: OwnedFd) -> nix::Result<()> {
     let (mut control, mut listeners) = (Some(control), HashMap::<u64, Listener>::default());
     let (mut referee, mut events) = (Referee::new(answer::SUPERVISOR), [EpollEvent::empty(); 64]);
 
+    let mut checked = Instant::now();
     while control.is_some() || !listeners.is_empty() {
-        let count = match epoll.wait(&mut events, EpollTimeout::NONE) {
+        // Whoever reads the program's stderr may be waiting for the end of it.
+        if checked.elapsed().as_millis() >= STDERR_CHECK_MS.into() {
+            stderr.take_if(|_| has_left_stderr(program));
+            checked = Instant::now();
+        }
+        let count = match epoll.wait(&mut events, stderr.as_ref().map(|_| STDERR_CHECK_MS)) {
             Err(nix::Error::EINTR) => 0,
             count => count?,
         };
@@ -176,7 +200,7 @@ fn serve(control: OwnedFd) -> nix::Result<()> {
                         watch(listener.as_fd())?;
                         listeners.insert(listener.as_fd().as_raw_fd() as u64, listener);
                     }
-                    // The program has ended or exec'd. Whoever reads its stderr is waiting for the end of it.
+                    // The program has ended or exec'd.
                     None if event.events().contains(EpollFlags::EPOLLHUP) => {
                         (control, stderr) = (None, None)
                     }

@@ -57,7 +57,7 @@ pub(crate) fn plain(promises: Promises, own: &[u32]) -> Verdicts {
 /// For one thread that has no children. It asks only about what is lacking, since a trap cannot be
 /// reported while libc blocks signals, as it does around `clone`.
 pub(crate) fn watched(promises: Promises) -> Verdicts {
-    let first = [("prctl", &DECLARATION[..], NOTIFY)];
+    let first = [("prctl", &DECLARATION[..], NOTIFY), ("exit", &[], NOTIFY)];
     verdicts(
         &first,
         &[],
@@ -69,7 +69,8 @@ pub(crate) fn watched(promises: Promises) -> Verdicts {
 /// asks about every call that needs one, except that with `net` or `ipc` open sockets are free.
 pub fn supervised(promises: Promises) -> Verdicts {
     let naming = [Test::equals(0, libc::PR_SET_NAME as u32)];
-    let first = [("prctl", &DECLARATION[..], NOTIFY), ("prctl", &naming, NOTIFY)];
+    let first =
+        [("prctl", &DECLARATION[..], NOTIFY), ("prctl", &naming, NOTIFY), ("exit", &[], NOTIFY)];
     verdicts(&first, &[], |demand| {
         if demand.all == Promises::NONE && demand.lacking(promises) == Promises::NONE {
             ALLOW

@@ -104,7 +104,7 @@ impl Referee {
         started_at(task).is_some_and(|start| start > sandbox.since)
     }
 
-    /// Threads end without a word, so now and then the dead are looked for.
+    /// Threads that end with their process say nothing, so now and then the dead are looked for.
     fn sweep(&mut self) {
         if self.threads.len() + self.execs.len() >= self.sweep_at {
             self.execs.retain(|&process, _| exists(process));
@@ -137,12 +137,17 @@ impl Referee {
             let moved = self.threads.remove(&former);
             self.threads.extend(moved.map(|sandbox| (call.task, sandbox)));
         }
-        // A thread that makes another call is not in an exec.
+        // A thread that makes another call, if only `exit`, is not in an exec.
         self.execs.retain(|_, thread| *thread != call.task);
-        if matches!(call.syscall.native_name(), "execve" | "execveat") {
-            let process =
-                TaskStatus::of(call.task).number("Tgid").filter(|&process| process != call.task);
-            self.execs.extend(process.map(|process| (process, call.task)));
+        match call.syscall.native_name() {
+            "exit" => drop(self.threads.remove(&call.task)),
+            "execve" | "execveat" => {
+                let process = TaskStatus::of(call.task)
+                    .number("Tgid")
+                    .filter(|&process| process != call.task);
+                self.execs.extend(process.map(|process| (process, call.task)));
+            }
+            _ => {}
         }
     }
 
