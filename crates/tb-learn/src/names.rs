@@ -41,7 +41,7 @@ pub(crate) fn looks_random(name: &str) -> bool {
 /// Whether a name that is made as temporary ones are is more likely a fixed one, as a lock's is.
 pub(crate) fn seems_fixed(name: &str) -> bool {
     let left = without_random_part(name).bytes().filter(|&byte| is_word(byte)).count();
-    !looks_random(name) && (name.contains("lock") || left < 2)
+    !looks_random(name) && !name.starts_with('#') && (name.contains("lock") || left < 2)
 }
 
 /// Whether nothing of a temporary name is the same next time, as with Python's first.
@@ -64,6 +64,10 @@ fn without_uuid(name: &str) -> String {
 /// Puts `*` for the random part of a name that is known to have one. It goes by length alone, so
 /// that a part which happens to look like a word goes too.
 pub(crate) fn without_random_part(name: &str) -> String {
+    // The kernel shows a file that has no name by its inode.
+    if name.strip_prefix('#').is_some_and(|inode| inode.parse::<u64>().is_ok()) {
+        return "#*".to_owned();
+    }
     if without_uuid(name) != name {
         return without_numbers(name);
     }
@@ -127,6 +131,9 @@ mod tests {
         }
         assert_eq!(without_numbers("temp-1673.rdb"), "temp-*.rdb");
         assert_eq!(without_random_part("index.lock"), "index.lock");
+        for nameless in ["#7", "#4096", "#12345678901"] {
+            assert!(without_random_part(nameless) == "#*" && !seems_fixed(nameless));
+        }
         assert_eq!(without_numbers(".c.f81d4fae-7dec-11d0-a765-00a0c91e6bf6"), ".c.*");
         assert!([".mylock", ".config.lock", ".bash_lock", ".cached"].into_iter().all(seems_fixed));
     }
