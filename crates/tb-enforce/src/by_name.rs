@@ -31,12 +31,6 @@ pub(crate) struct ByName<'a> {
     tasks: HashMap<Task, State>,
 }
 
-fn name_of(task: Task) -> Vec<u8> {
-    let mut name = fs::read(format!("/proc/{task}/comm")).unwrap_or_default();
-    name.pop();
-    name
-}
-
 fn union<'a>(threads: impl Iterator<Item = &'a Thread>) -> Promises {
     threads
         .flat_map(|thread| &thread.threadbox)
@@ -72,7 +66,7 @@ impl<'a> ByName<'a> {
         let Some(state) = self.tasks.get_mut(&call.task) else { return Verdict::Continue };
         let program = self.sandbox.policy.programs.get(&state.program);
         // Another thread may have named it.
-        let name = name_of(call.task);
+        let name = proc::name(call.task);
         if name != state.name {
             state.named(name, program);
         }
@@ -151,7 +145,7 @@ impl Observer for ByName<'_> {
             (stand_in.cloned().unwrap_or(own), Loader::of(task, &executable, entry));
         self.tasks.insert(
             task,
-            State { program, name: name_of(task), bound: Vec::new(), is_first: true, loader },
+            State { program, name: proc::name(task), bound: Vec::new(), is_first: true, loader },
         );
     }
 

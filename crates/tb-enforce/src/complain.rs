@@ -91,11 +91,11 @@ impl Sandbox<'_> {
     }
 
     pub fn complaints(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
-        let (verdicts, paths) = (self.calls.verdicts(|_| false), PathIndex::new(&self.paths));
-        let mut complaints = BTreeSet::new();
         if self.mechanism == Mechanism::Threadbox {
             return self.lacking_promises(observations);
         }
+        let (verdicts, paths) = (self.calls.verdicts(|_| false), PathIndex::new(&self.paths));
+        let mut complaints = BTreeSet::new();
         let (learned, mut refused_paths) = (observations.learn().policy, BTreeMap::new());
         observations.visit(|executable: &Path, thread, operation| {
             let is_start = thread.is_none() && operation.name().starts_with("execve");

@@ -14,7 +14,10 @@ use tb_policy::{
     filter::{ALLOW, Verdicts},
     text::escape,
 };
-use tb_supervisor::{Call, Observer, Verdict, proc::TaskStatus};
+use tb_supervisor::{
+    Call, Observer, Verdict,
+    proc::{self, TaskStatus},
+};
 use tb_threadbox::referee::Referee;
 use tb_trace::rootless::Inspector;
 
@@ -95,9 +98,7 @@ impl<'a> Guard<'a> {
 
     fn report(&mut self, call: &Call, status: &TaskStatus, operation: &Operation) {
         let executable = fs::read_link(format!("/proc/{}/exe", call.task)).unwrap_or_default();
-        let name = |task| {
-            fs::read(format!("/proc/{task}/comm")).unwrap_or_default().trim_ascii_end().to_vec()
-        };
+        let name = |task| proc::name(task).trim_ascii_end().to_vec();
         let (process, own) = (status.number("Tgid").unwrap_or(call.task), name(call.task));
         let program = self.sandbox.policy.programs.get(&self.sandbox.program_name(&executable));
         let is_listed = program.is_some_and(|program| program.threads.contains_key(&escape(&own)));

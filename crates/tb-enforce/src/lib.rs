@@ -21,7 +21,10 @@ use tb_supervisor::{
     Ending, Launch, LaunchError, Signals, Supervisor, Tracing, filter::install_with_listener,
 };
 use tb_threadbox::{filters, notice::Notice};
-use tb_trace::executable::{self, Kind};
+use tb_trace::{
+    OUTPUTS,
+    executable::{self, Kind},
+};
 
 use crate::{broker::Broker, by_name::ByName, calls::Calls, files::Ruleset, guard::Guard};
 
@@ -87,26 +90,14 @@ impl<'a> Sandbox<'a> {
         let mut paths = Paths::new();
         if mechanism.limits_paths() {
             paths = landlock::expand(&tree, &variables, |secret| secret.exists())?;
+            let mut grant = |file: PathBuf, access| {
+                paths.entry(Variables::default().generalise(&file)).or_default().insert(access);
+            };
             // The program can write to these already, and `/dev/stderr` leads to them.
-            for file in
-                tb_trace::OUTPUTS.iter().filter_map(|stream| std::fs::canonicalize(stream).ok())
-            {
-                paths
-                    .entry(Variables::default().generalise(&file))
-                    .or_default()
-                    .insert(Access::Write);
-            }
-            paths
-                .entry(PathPattern::from_spelling(tb_trace::OUTPUTS[0].to_owned()))
-                .or_default()
-                .insert(Access::Write);
+            let outputs = OUTPUTS.iter().filter_map(|stream| std::fs::canonicalize(stream).ok());
+            outputs.chain([OUTPUTS[0].into()]).for_each(|file| grant(file, Access::Write));
             // The command may be another build of the program, and somewhere else.
-            for file in &command_files(launch) {
-                paths
-                    .entry(Variables::default().generalise(file))
-                    .or_default()
-                    .insert(Access::Execute);
-            }
+            command_files(launch).into_iter().for_each(|file| grant(file, Access::Execute));
         }
         let is_run_from_nowhere =
             |(path, access): &(&PathPattern, &std::collections::BTreeSet<Access>)| {

@@ -15,7 +15,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use tb_abi::{
     promise::Promises,
-    threadbox::{LOG_ENTRIES, LogEntry, LsmState, OPTION, Word},
+    threadbox::{LOG_ENTRIES, LogEntry, LsmState, answer},
 };
 use tb_policy::Syscall;
 use tb_threadbox::notice::Notice;
@@ -53,10 +53,7 @@ pub struct Lsm {
 
 /// Whether the LSM answers this thread. It needs no privileges.
 pub fn is_answering() -> bool {
-    let word = Word::new(Promises::NONE, false, 0, true).0;
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::syscall(libc::SYS_prctl, OPTION, word, 0, 0, 0) };
-    nix::Error::last_raw() == tb_abi::threadbox::answer::LSM
+    tb_threadbox::who_answers() == answer::LSM
 }
 
 fn require_root() -> Result<(), LsmError> {

@@ -80,6 +80,13 @@ fn numbered_entries(directory: &str) -> Vec<Task> {
     entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
 }
 
+/// A task's name in the kernel, or nothing if it has gone.
+pub fn name(task: Task) -> Vec<u8> {
+    let mut name = fs::read(format!("/proc/{task}/comm")).unwrap_or_default();
+    name.pop();
+    name
+}
+
 pub fn descriptors(task: Task) -> Vec<u32> {
     numbered_entries(&format!("/proc/{task}/fd"))
 }

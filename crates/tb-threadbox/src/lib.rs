@@ -154,12 +154,16 @@ impl Declaration {
     }
 }
 
+/// The errno with which a declaration would be answered. It declares nothing.
+pub fn who_answers() -> i32 {
+    call(Word::new(Promises::NONE, false, 0, true), [0; 3])
+}
+
 /// Gets the process ready for sandboxed threads. It is optional. Without the LSM it starts the
 /// supervisor, which is a fork, and so costs least while the process is small. The supervisor can
 /// report a violation that is made with every signal blocked, as starting a process is.
 pub fn sandbox_ps() -> Result<(), Error> {
-    let is_heard = call(Word::new(Promises::NONE, false, 0, true), [0; 3]) >= answer::LSM;
-    if is_heard { Ok(()) } else { daemon::start().map(drop) }
+    if who_answers() >= answer::LSM { Ok(()) } else { daemon::start().map(drop) }
 }
 
 /// Limits the calling thread, for good, to `promises`: words from `proc rpath wpath net id ipc

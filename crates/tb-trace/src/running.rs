@@ -85,12 +85,6 @@ pub(crate) fn begin(task: Task, tree: &mut Tree) -> Result<Task, AttachError> {
     Ok(process)
 }
 
-fn name(thread: Task) -> Vec<u8> {
-    let mut name = fs::read(format!("/proc/{thread}/comm")).unwrap_or_default();
-    name.pop();
-    name
-}
-
 /// Tells `tree` about a process's first thread. `number` gives a task's number in the tree.
 pub(crate) fn introduce_process(
     tree: &mut Tree,
@@ -116,8 +110,8 @@ pub(crate) fn introduce_thread(
     number: fn(Task) -> Task,
 ) {
     tree.spawned(number(process), number(thread), Origin::Thread);
-    let own = name(thread);
-    if own != name(process) {
+    let own = proc::name(thread);
+    if own != proc::name(process) {
         tree.renamed(number(thread), &own);
     }
 }
