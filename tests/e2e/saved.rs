@@ -163,3 +163,27 @@ fn a_trace_of_format_1_still_opens() {
         ["bind tcp 127.0.0.1:0", "connect tcp 127.0.0.1:*"]
     );
 }
+
+#[test]
+fn a_line_before_strace_has_attached_to_a_new_thread_is_its_parents() {
+    let log = r#"execve("/bin/true", ["true"], 0x7ffc0 /* 1 var */) = 0
+mmap(NULL, 8192, PROT_READ|PROT_WRITE, MAP_PRIVATE|MAP_ANONYMOUS, -1, 0) = 0x7f0000
+set_tid_address(0x7f0010) = 10
+clone(child_stack=0x7f0020, flags=CLONE_VM|CLONE_SIGHAND|CLONE_THREAD) = 11
+strace: Process 11 attached
+[pid    10] clone(child_stack=0x7f0030, flags=CLONE_VM|CLONE_SIGHAND|CLONE_THREAD) = 12
+[pid    11] exit(0) = ?
+[pid    11] +++ exited with 0 +++
+futex(0x7f0040, FUTEX_WAIT, 12, NULLstrace: Process 12 attached
+ <unfinished ...>
+[pid    12] exit(0) = ?
+[pid    10] <... futex resumed>) = 0
+[pid    12] +++ exited with 0 +++
+exit_group(0) = ?
++++ exited with 0 +++
+"#;
+    let scratch = Scratch::new();
+    scratch.write("log", log);
+    scratch.tb(&["learn", "--from", "log"]).expect(0);
+    assert!(scratch.report("tb.toml").launched().syscalls.contains("futex"));
+}

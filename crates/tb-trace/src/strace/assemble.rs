@@ -111,7 +111,7 @@ impl<'a> Assembler<'a> {
             self.could_not_read(begun.line);
         }
         self.file.is_prefixing = matches!(owner, Owner::Bracketed(_))
-            || (self.file.is_prefixing && self.replay.count() > 1);
+            || (self.file.is_prefixing && self.replay.has_several());
         match owner {
             // On stderr, a line of the program's can start with a number too.
             Owner::Bare(_) if !self.file.is_pure && self.calls > 0 => {}
@@ -128,7 +128,7 @@ impl<'a> Assembler<'a> {
             // While there are several tasks, strace says whose each line is.
             Owner::Unstated
                 if self.file.is_prefixing
-                    && self.replay.count() > 1
+                    && self.replay.has_several()
                     && matches!(line::tail(rest), Tail::Open)
                     && matches!(line::body(rest), Body::Call(..)) => {}
             Owner::Unstated => {

@@ -98,12 +98,15 @@ impl<'a> Replay<'a> {
         !self.programs.is_empty()
     }
 
-    pub(super) fn count(&self) -> usize {
-        self.tasks.len()
+    /// The one task that strace is following. It may not have attached to a new one yet.
+    pub(super) fn only_task(&self) -> Option<Task> {
+        let mut followed =
+            self.tasks.iter().filter(|(_, state)| state.has_called || self.tasks.len() == 1);
+        followed.next().filter(|_| followed.next().is_none()).map(|(&task, _)| task)
     }
 
-    pub(super) fn only_task(&self) -> Option<Task> {
-        self.tasks.keys().next().copied().filter(|_| self.tasks.len() == 1)
+    pub(super) fn has_several(&self) -> bool {
+        self.tasks.len() > 1 && self.only_task().is_none()
     }
 
     /// Takes in a task that no call of the log started.
