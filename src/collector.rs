@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tb_learn::{Learned, Observations};
+use tb_learn::Observations;
 use tb_policy::event::Event;
 use tb_supervisor::Invoker;
 use tb_trace::{Sink, saved};
@@ -73,17 +73,14 @@ impl Collector {
         }
     }
 
-    /// What was learned, and whether the trace was saved.
-    pub(crate) fn finish(mut self) -> (Learned, io::Result<()>) {
-        let learned = self.observations.learn();
-        // Freeing a large recording piece by piece takes longer than exiting.
-        std::mem::forget(self.observations);
+    /// What was observed, and whether the trace was saved.
+    pub(crate) fn finish(self) -> (Observations, io::Result<()>) {
         let saved = match self.trace {
             Trace::Writing(writer) => writer.finish().map(drop),
             Trace::Failed(error) => Err(error),
             Trace::Unwanted | Trace::Opened(_) => Ok(()),
         };
-        (learned, saved)
+        (self.observations, saved)
     }
 }
 

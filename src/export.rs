@@ -12,7 +12,7 @@ use crate::{
     terminal::say,
 };
 
-pub(crate) fn run(arguments: &Export) -> Result<()> {
+pub(crate) fn run(arguments: &Export) -> Result<u8> {
     let format = match arguments.format {
         ExportFormat::Oci => Format::Oci,
         ExportFormat::Kubernetes => Format::Kubernetes,
@@ -44,5 +44,6 @@ pub(crate) fn run(arguments: &Export) -> Result<()> {
         look_up: &|path| path.metadata().ok().map(|metadata| metadata.is_dir()),
     })?;
     export.notes.iter().for_each(|note| say(format_args!("note: {note}")));
-    Ok(io::stdout().write_all(&export.bytes)?)
+    io::stdout().write_all(&export.bytes)?;
+    Ok(0)
 }

@@ -3,7 +3,7 @@
 use std::{io, os::unix::fs::MetadataExt, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use tb_learn::Learned;
+use tb_learn::{Learned, Observations};
 use tb_policy::{Policy, Syscall};
 use tb_supervisor::{Ending, Invoker, Launch, Status};
 
@@ -17,7 +17,7 @@ use crate::{
     terminal::{self, shown},
 };
 
-fn allows_io_uring(policy: &Policy) -> bool {
+pub(crate) fn allows_io_uring(policy: &Policy) -> bool {
     policy
         .programs
         .values()
@@ -51,7 +51,12 @@ fn save(run: &Policy, destination: &Destination, replace: bool) -> Result<Saved>
             }
             Ok(Saved::Extended(before))
         }
-        _ => destination.write(run, &[existing.text]).map(|()| Saved::New),
+        before => {
+            // What a person has ruled out is not the run's to replace.
+            let restrictions = before.unwrap_or_default().restrictions;
+            destination.write(&Policy { restrictions, ..run.clone() }, &[existing.text])?;
+            Ok(Saved::New)
+        }
     }
 }
 
@@ -59,6 +64,13 @@ fn is_same_file(first: &Path, second: &Path) -> bool {
     let identity =
         |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
     first == second || (identity(first).is_some() && identity(first) == identity(second))
+}
+
+fn learn(mut observations: Observations) -> Learned {
+    let learned = Learned { evidence: observations.evidence(), ..observations.learn() };
+    // Freeing a large recording piece by piece takes longer than exiting.
+    std::mem::forget(observations);
+    learned
 }
 
 /// Returns what was learned, how the recording ended, and whether its trace was saved.
@@ -91,11 +103,12 @@ fn record(
             sources::launch(&launch, recording, &mut collector)?
         }
     };
-    let (mut learned, trace_saved) = collector.finish();
+    let (observations, trace_saved) = collector.finish();
+    let mut learned = learn(observations);
     for other in recordings.iter().skip(1) {
         let mut collector = Collector::new(None, None)?;
         other.replay(Invoker::variables(invoker), &mut collector)?;
-        learned.merge(collector.finish().0);
+        learned.merge(learn(collector.finish().0));
     }
     Ok((learned, ending, trace_saved))
 }
@@ -108,6 +121,12 @@ pub(crate) fn run(mut arguments: Learn) -> Result<u8> {
 
     let (learned, ending, trace_saved) = record(&arguments, invoker.as_ref())?;
     let saved = save(&learned.policy, &destination, arguments.replace)?;
+    if !matches!(saved, Saved::Beside(_))
+        && let Err(error) =
+            destination.keep_evidence(&learned.evidence, matches!(saved, Saved::New))
+    {
+        terminal::error(format_args!("{error:#}"));
+    }
     // The policy is safe, whatever has become of stderr.
     let _ = summary::print(&learned, ending, &saved, &destination.name);
     trace_saved.context("the trace was not saved whole")?;

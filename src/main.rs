@@ -1,7 +1,9 @@
 //! The `tb` command: arguments, wiring and exit codes.
 
+mod check;
 mod cli;
 mod collector;
+mod diff;
 mod doctor;
 mod export;
 mod json;
@@ -37,7 +39,9 @@ fn run(command: Command) -> anyhow::Result<u8> {
         Command::Show(arguments) => show::run(&arguments).map(|()| 0),
         Command::Doctor => doctor::run().map(|can_record| if can_record { 0 } else { FAILED }),
         Command::Run(arguments) => run::run(arguments),
-        Command::Export(arguments) => export::run(&arguments).map(|()| 0),
+        Command::Export(arguments) => export::run(&arguments),
+        Command::Diff(arguments) => diff::run(arguments),
+        Command::Check(arguments) => check::run(arguments),
         Command::Lsm(command) => lsm::run(&command).map(|()| 0),
         Command::Merge(arguments) => merge::run(&arguments).map(|()| 0),
     }

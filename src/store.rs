@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, eaccess};
-use tb_policy::{Policy, file, text::Printable};
+use tb_policy::{Policy, evidence::Evidence, file, text::Printable};
 use tb_supervisor::Invoker;
 
 use crate::terminal::shown;
@@ -65,6 +65,18 @@ pub(crate) fn read_usable(path: &Path, from_outside: bool) -> Result<(Policy, St
     Ok((policy, text))
 }
 
+pub(crate) fn evidence_path(policy: &Path) -> PathBuf {
+    policy.with_extension("why.json")
+}
+
+/// The evidence beside a policy, if there is any.
+pub(crate) fn read_evidence(policy: &Path) -> Result<Option<Evidence>> {
+    let path = evidence_path(policy);
+    let parse = |text: String| serde_json::from_str(text.trim_start_matches('\u{feff}'));
+    let evidence = read_text(&path)?.map(parse).transpose();
+    evidence.with_context(|| format!("{} is damaged; delete it, and learn again", shown(&path)))
+}
+
 /// A policy file that is to be written.
 pub(crate) struct Destination {
     /// As the user gave it.
@@ -108,8 +120,24 @@ impl Destination {
 
     /// The file beside this one that has `label` before its extension.
     pub(crate) fn beside(&self, label: &str) -> Self {
-        let name = self.name.with_extension(format!("{label}.toml"));
+        self.sibling(self.name.with_extension(format!("{label}.toml")))
+    }
+
+    fn sibling(&self, name: PathBuf) -> Self {
         Self { resolved: Path::new(".").join(&name), name, owner: self.owner }
+    }
+
+    /// Adds a run's evidence to that beside the policy, or puts it in its place.
+    pub(crate) fn keep_evidence(&self, run: &Evidence, replace: bool) -> Result<()> {
+        let _lock = self.lock();
+        // Nobody edits evidence, so what cannot be read is only replaced.
+        let earlier = (!replace).then(|| read_evidence(&self.name).ok()?).flatten();
+        let mut evidence = earlier.unwrap_or_default();
+        evidence.merge(run.clone());
+        let file = self.sibling(evidence_path(&self.name));
+        // It names files that the policy only folds, so it is private, as a trace is.
+        file.replace(&serde_json::to_string(&evidence)?, 0o600, false)
+            .with_context(|| format!("cannot write {}", shown(&file.name)))
     }
 
     /// Makes other runs of tb wait, until the result is dropped, before they update the file.
@@ -127,15 +155,15 @@ impl Destination {
 
     /// Writes `policy` with the comments of the `previous` texts.
     pub(crate) fn write(&self, policy: &Policy, previous: &[String]) -> Result<()> {
-        self.replace(&file::render(policy, previous))
+        self.replace(&file::render(policy, previous), 0o666, true)
             .with_context(|| format!("cannot write {}", shown(&self.name)))
     }
 
-    fn replace(&self, text: &str) -> io::Result<()> {
+    fn replace(&self, text: &str, new_mode: u32, must_last: bool) -> io::Result<()> {
         let mut builder = tempfile::Builder::new();
         let mut new = builder
             .prefix(".tb-")
-            .permissions(Permissions::from_mode(0o666))
+            .permissions(Permissions::from_mode(new_mode))
             .tempfile_in(self.directory())?;
         let old = fs::metadata(&self.resolved).ok();
         if let Some((uid, gid)) = old.as_ref().map(|old| (old.uid(), old.gid())).or(self.owner) {
@@ -146,7 +174,9 @@ impl Destination {
             new.as_file().set_permissions(old.permissions())?;
         }
         new.write_all(text.as_bytes())?;
-        new.as_file().sync_data()?;
+        if must_last {
+            new.as_file().sync_data()?;
+        }
         new.persist(&self.resolved)?;
         Ok(())
     }

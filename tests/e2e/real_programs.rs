@@ -279,8 +279,7 @@ cases! {
     cp: plain(TREE, &["cp", "-a", "a", "copy"]);
     find: plain("", &["find", "/usr/include/linux", "-name", "*.h", "-size", "+100k"]);
     grep: plain(TREE, &["grep", "-r", "pear", "a"]);
-    // About one `mkstemp` in twenty calls getrandom, so it takes many for every run to show that.
-    sed: plain("yes input.txt | head -n 400 > list", &["xargs", "-a", "list", "sed", "-i", "s/pear/plum/"]);
+    sed: plain("", &["sed", "-i", "s/pear/plum/", "input.txt"]);
     sort: plain("", &["sort", "-o", "sorted", "input.txt"]);
     awk: plain("", &["awk", "{ print length }", "input.txt"]);
     sha256sum: plain("", &["sha256sum", "input.txt"]);

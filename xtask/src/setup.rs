@@ -38,6 +38,7 @@ const PACKAGES: &[(&str, &str)] = &[
     ("redis-server", "redis-server"),
     ("strace", "strace"),
     ("sudo", "sudo"),
+    ("tmux", "tmux"),
     ("xz", "xz-utils"),
 ];
 

@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 use libc::*;
 use tb_policy::{
     Right,
-    event::{Descriptor, Object, Operation, Role, Socket, Stream, Target},
+    event::{Descriptor, Object, Operation, Socket, Stream, Target},
     signature::{Field, Usage},
 };
 
@@ -133,29 +133,7 @@ const OPEN_RULES: &[(i32, Option<i32>, Right)] = &[
     (O_DSYNC, None, Right::Fsync),
 ];
 
-const FAMILIES: &[(i32, &str)] =
-    &[(AF_UNIX, "unix"), (AF_NETLINK, "netlink"), (AF_PACKET, "packet"), (AF_VSOCK, "vsock")];
-
 static TABLE: LazyLock<Table<Rights>> = LazyLock::new(|| Table::new(RULES));
-
-const TCP_FRESH: &str = "tcp socket";
-const TCP_SERVER: &str = "tcp server";
-const TCP_CLIENT: &str = "tcp client";
-
-fn socket_name(Socket { family, kind, role, .. }: Socket) -> String {
-    let family = i32::from(family);
-    match (family, i32::from(kind), role) {
-        (AF_INET | AF_INET6, SOCK_STREAM, Role::Server) => TCP_SERVER.into(),
-        (AF_INET | AF_INET6, SOCK_STREAM, Role::Client) => TCP_CLIENT.into(),
-        (AF_INET | AF_INET6, SOCK_STREAM, Role::Fresh) => TCP_FRESH.into(),
-        (AF_INET | AF_INET6, SOCK_DGRAM, _) => "udp socket".into(),
-        (AF_INET | AF_INET6, ..) => "raw socket".into(),
-        _ => match FAMILIES.iter().find(|(known, _)| *known == family) {
-            Some((_, name)) => format!("{name} socket"),
-            None => format!("socket of family {family}"),
-        },
-    }
-}
 
 /// What a descriptor is listed as.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -179,7 +157,7 @@ impl<'a> Holder<'a> {
             (Some(stream), _) => Self::Stream(stream),
             (_, Object::File(path)) => Self::File(path),
             (_, Object::Pipe) => Self::Kind("pipe".into()),
-            (_, Object::Socket(socket)) => Self::Kind(socket_name(*socket)),
+            (_, Object::Socket(socket)) => Self::Kind(socket.name()),
             (_, Object::Anonymous(kind)) => Self::Kind(kind.clone()),
         }
     }
@@ -249,14 +227,14 @@ impl<'a> Descriptors<'a> {
     /// What was done to a TCP socket before it had a role goes to the roles that it may have taken.
     fn settle_roles(&mut self) {
         let holder = |name: &str| Holder::Kind(name.into());
-        let Some(fresh) = self.rights.remove(&holder(TCP_FRESH)) else { return };
-        let serves = self.rights.contains_key(&holder(TCP_SERVER));
-        let connects =
-            self.rights.contains_key(&holder(TCP_CLIENT)) || fresh.contains(&Right::Connect);
+        let Some(fresh) = self.rights.remove(&holder(Socket::TCP_FRESH)) else { return };
+        let serves = self.rights.contains_key(&holder(Socket::TCP_SERVER));
+        let connects = self.rights.contains_key(&holder(Socket::TCP_CLIENT))
+            || fresh.contains(&Right::Connect);
         for (name, applies, not_its) in [
-            (TCP_SERVER, serves, Some(Right::Connect)),
-            (TCP_CLIENT, connects, serves.then_some(Right::Bind)),
-            (TCP_FRESH, !serves && !connects, None),
+            (Socket::TCP_SERVER, serves, Some(Right::Connect)),
+            (Socket::TCP_CLIENT, connects, serves.then_some(Right::Bind)),
+            (Socket::TCP_FRESH, !serves && !connects, None),
         ] {
             if applies {
                 let its = fresh.iter().filter(|&&right| Some(right) != not_its);

@@ -9,17 +9,18 @@ use tb_abi::promise::Promises;
 use tb_policy::{
     PathPattern, Pledge, Policy, Program, Promise, Rule, Thread,
     event::{Operation, Outcome},
+    evidence::Evidence,
 };
 
 use crate::{
     Observations,
     capsicum::Descriptors,
     network,
-    observations::{ProgramRecord, Seen},
+    observations::{ProgramRecord, Seen, Sighted},
     paths::{Move, Needs, allow_moves},
     pledge::{self, Need},
-    runtime::{Runtime, is_left_out, is_on_unix_socket},
-    spelling::Speller,
+    runtime::{Behaviour, Runtime, is_left_out, is_on_unix_socket},
+    spelling::{Speller, makes_temporary},
     start_up::{self, Point, Step},
     threadbox,
 };
@@ -27,6 +28,8 @@ use crate::{
 /// A policy, and what else a person may want to know about the run.
 pub struct Learned {
     pub policy: Policy,
+    /// Empty unless it is filled in from [`Observations::evidence`].
+    pub evidence: Evidence,
     /// How many threads each row of each program stands for.
     pub thread_counts: BTreeMap<(PathPattern, String), usize>,
     /// The promises that each labelled row declared.
@@ -45,6 +48,7 @@ impl Learned {
         for (row, count) in other.thread_counts {
             *self.thread_counts.entry(row).or_default() += count;
         }
+        self.evidence.merge(other.evidence);
         self.declared.extend(other.declared);
         self.executables.extend(other.executables);
         self.was_refused_io_uring |= other.was_refused_io_uring;
@@ -52,12 +56,12 @@ impl Learned {
     }
 }
 
-fn is_refused_io_uring(operation: &Operation) -> bool {
+pub(crate) fn is_refused_io_uring(operation: &Operation) -> bool {
     operation.name() == "io_uring_setup"
         && operation.outcome == Outcome::Failed(libc::ENOSYS as u16)
 }
 
-fn operations(seen: &Seen) -> impl Iterator<Item = &Operation> {
+pub(crate) fn operations(seen: &Seen) -> impl Iterator<Item = &Operation> {
     seen.keys().map(|operation| &**operation)
 }
 
@@ -71,7 +75,7 @@ fn installs_filter(operation: &Operation) -> bool {
         }
 }
 
-fn pledge_need(Step { operation, behaviour, .. }: &Step) -> Need {
+pub(crate) fn pledge_need(operation: &Operation, behaviour: Option<&Behaviour>) -> Need {
     match behaviour {
         Some(behaviour) => Need::All(behaviour.pledge),
         // What a call that has yet to connect needs depends on an address that comes later.
@@ -116,10 +120,12 @@ impl<'a> Builder<'a> {
     fn add_thread(&mut self, name: String, seen: &'a Seen, is_ordered: bool) {
         let mut thread = Thread::default();
         let socket_behaviour = self.runtime.socket_behaviour(operations(seen));
-        for (operation, &tally) in
+        for (operation, &Sighted { tally, .. }) in
             seen.iter().filter(|(operation, _)| !is_refused_io_uring(operation))
         {
             thread.syscalls.extend((!operation.through_ring).then(|| Rule::of(operation)));
+            // About one `mkstemp` in twenty calls it, and a policy must not turn on that.
+            thread.syscalls.extend(makes_temporary(operation).then(|| Rule::spelled("getrandom")));
             let behaviour = if is_on_unix_socket(operation) {
                 socket_behaviour
             } else {
@@ -139,7 +145,7 @@ impl<'a> Builder<'a> {
     fn add_pledges(&mut self, start_up_end: Point) {
         let (mut always, mut later) = (BTreeSet::new(), BTreeSet::new());
         for step in &self.steps {
-            let need = pledge_need(step);
+            let need = pledge_need(step.operation, step.behaviour);
             always.insert(need);
             later.extend(start_up_end.precedes(step).then_some(need));
             self.program
@@ -180,7 +186,7 @@ impl<'a> Builder<'a> {
 }
 
 impl Observations {
-    fn own_operations<'a>(
+    pub(crate) fn own_operations<'a>(
         &'a self,
         program: &'a ProgramRecord,
     ) -> impl Iterator<Item = &'a Operation> {
@@ -191,6 +197,14 @@ impl Observations {
         self.programs
             .iter()
             .flat_map(|program| self.own_operations(program).chain(operations(&program.loader)))
+    }
+
+    pub(crate) fn speller(&self) -> Speller<'_> {
+        Speller::new(&self.variables, self.all_operations().filter(|it| !is_left_out(it)))
+    }
+
+    pub(crate) fn chooses_ports(&self) -> bool {
+        self.all_operations().any(network::binds_any_port)
     }
 
     /// Calls `visit` with each distinct operation, its program, and its thread unless it is the loader's.
@@ -207,11 +221,7 @@ impl Observations {
 
     pub fn learn(&mut self) -> Learned {
         self.settle_all();
-        let speller = Speller::new(
-            &self.variables,
-            self.all_operations().filter(|operation| !is_left_out(operation)),
-        );
-        let chosen_ports = self.all_operations().any(network::binds_any_port);
+        let (speller, chosen_ports) = (self.speller(), self.chooses_ports());
         let mut policy = Policy {
             incomplete: self.gaps.iter().map(ToString::to_string).collect(),
             ..Policy::default()
@@ -221,7 +231,7 @@ impl Observations {
 
         let mut declared = BTreeMap::new();
         for record in &self.programs {
-            let path = speller.name(&record.path);
+            let path = speller.program(&record.path);
             let mut builder = Builder {
                 speller: &speller,
                 runtime: Runtime::of(self.own_operations(record)),
@@ -257,6 +267,7 @@ impl Observations {
         allow_moves(&mut policy, &moves);
         Learned {
             policy,
+            evidence: Evidence::default(),
             thread_counts,
             declared,
             executables,

@@ -3,9 +3,11 @@
 
 mod access;
 mod capsicum;
+mod cover;
 mod derive;
 pub mod landlock;
 mod names;
+mod needs;
 mod network;
 mod observations;
 mod paths;
@@ -19,7 +21,9 @@ pub mod threadbox;
 pub mod unveil;
 
 pub use access::accesses;
+pub use cover::{Cover, Lack};
 pub use derive::Learned;
+pub use needs::Observation;
 pub use network::endpoint;
 pub use observations::{Observations, UNNAMED, thread_row};
 pub use runtime::{is_exempt, is_left_out, reads_limits};

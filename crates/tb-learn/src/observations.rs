@@ -1,7 +1,7 @@
 //! Gathers events into each named thread's distinct operations.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, hash_map::Entry},
     path::{Path, PathBuf},
 };
 
@@ -10,6 +10,7 @@ use tb_abi::promise::Promises;
 use tb_policy::{
     Gap, Variables,
     event::{Address, Event, Origin, Phase, SharedOperation, Tally, ThreadId},
+    evidence::Stack,
     text::escape,
 };
 
@@ -18,10 +19,16 @@ const FORKED: &str = "forked";
 /// The row of the threads that nobody named.
 pub const UNNAMED: &str = "unnamed";
 
-pub(crate) type Seen = HashMap<SharedOperation, Tally>;
+#[derive(Clone)]
+pub(crate) struct Sighted {
+    pub(crate) tally: Tally,
+    pub(crate) stack: Option<Stack>,
+}
+
+pub(crate) type Seen = HashMap<SharedOperation, Sighted>;
 
 /// The threads of one program that go by one name.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Row {
     pub(crate) seen: Seen,
     pub(crate) threads: usize,
@@ -30,7 +37,7 @@ pub(crate) struct Row {
     pub(crate) declared: Option<Promises>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ProgramRecord {
     pub(crate) path: PathBuf,
     pub(crate) is_launched: bool,
@@ -49,7 +56,7 @@ struct ThreadRecord {
     is_forked: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Observations {
     pub(crate) variables: Variables,
     pub(crate) gaps: BTreeSet<Gap>,
@@ -68,8 +75,15 @@ fn is_resolved(path: &Path) -> bool {
     names.is_some_and(|names| names.is_empty() || names.split(|&byte| byte == b'/').all(is_name))
 }
 
-fn count(seen: &mut Seen, operation: SharedOperation, tally: Tally) {
-    seen.entry(operation).and_modify(|known| known.add(tally)).or_insert(tally);
+fn count(seen: &mut Seen, operation: SharedOperation, new: Sighted) {
+    match seen.entry(operation) {
+        Entry::Vacant(place) => drop(place.insert(new)),
+        Entry::Occupied(known) => {
+            let known = known.into_mut();
+            known.tally.add(new.tally);
+            known.stack = known.stack.take().or(new.stack);
+        }
+    }
 }
 
 /// Replaces the numbers that tell a pool's threads apart with `*`: those that end the name or
@@ -102,7 +116,7 @@ impl Observations {
             Event::Began(variables) => self.variables = variables,
             Event::Started { thread, origin } => drop(self.start(thread, origin)),
             Event::Named { thread, name } => drop(self.settle(thread, Some(&name))),
-            Event::Labelled { thread, label, promises } => {
+            Event::Labelled { thread, label, promises, .. } => {
                 if let Some(row) = self.settle_as(thread, |_| escape(&label)) {
                     row.declared = Some(Promises(promises));
                 }
@@ -121,15 +135,26 @@ impl Observations {
                 if !operation.files().chain(socket).all(is_resolved) {
                     return self.gaps.extend([Gap::Unreadable(operation.call)]);
                 }
-                let Some(record) = self.threads.get(thread.0 as usize) else { return };
-                let seen = match (phase, record.row) {
-                    (Phase::Loader, _) => &mut self.programs[record.program as usize].loader,
-                    (_, Some(row)) => &mut self.rows[row as usize].seen,
-                    (_, None) => self.nameless.entry(thread).or_default(),
-                };
-                count(seen, operation, tally);
+                if let Some(seen) = self.seen(thread, phase) {
+                    count(seen, operation, Sighted { tally, stack: None });
+                }
+            }
+            Event::Located { thread, operation, stack } => {
+                let seen = self.seen(thread, Phase::Program);
+                if let Some(known) = seen.and_then(|seen| seen.get_mut(&operation)) {
+                    known.stack.get_or_insert(stack);
+                }
             }
         }
+    }
+
+    fn seen(&mut self, thread: ThreadId, phase: Phase) -> Option<&mut Seen> {
+        let record = self.threads.get(thread.0 as usize)?;
+        Some(match (phase, record.row) {
+            (Phase::Loader, _) => &mut self.programs[record.program as usize].loader,
+            (_, Some(row)) => &mut self.rows[row as usize].seen,
+            (_, None) => self.nameless.entry(thread).or_default(),
+        })
     }
 
     fn first_thread(
@@ -195,7 +220,7 @@ impl Observations {
         if seen.len() > row.seen.len() {
             std::mem::swap(&mut seen, &mut row.seen);
         }
-        seen.into_iter().for_each(|(operation, tally)| count(&mut row.seen, operation, tally));
+        seen.into_iter().for_each(|(operation, it)| count(&mut row.seen, operation, it));
         Some(row)
     }
 

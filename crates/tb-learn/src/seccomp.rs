@@ -1,6 +1,6 @@
 //! From the calls that were seen to all that a filter must say.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::LazyLock};
 
 use tb_policy::{
     Program, Rule, Syscall,
@@ -52,6 +52,10 @@ const REFUSED_OPENS: &[(i32, i32, &str)] = &[
         "libuv reopens a terminal, or uses the one it has",
     ),
 ];
+
+/// Those of the refused calls for which a program makes no other.
+const DISPENSABLE: &str =
+    "rseq getrandom membarrier fadvise64 ioctl(TIOCGPTN) ioctl(TIOCGPGRP) ioctl(TCGETS2)";
 
 /// Calls that libc makes every thread repeat.
 const BROADCAST: &str = "setuid setgid setreuid setregid setresuid setresgid setgroups";
@@ -150,6 +154,18 @@ impl Plan {
 
     pub fn allows(&self, wanted: Rule) -> bool {
         allows(&self.observed, wanted) || self.implied.iter().any(|(rule, _)| rule.covers(wanted))
+    }
+
+    /// Whether a program that makes the call gets by under this plan.
+    pub fn survives(&self, wanted: Rule) -> bool {
+        static EXCUSES: LazyLock<Vec<(Rule, Option<Rule>)>> = LazyLock::new(|| {
+            let older = CLONE3.map(|(new, old)| (Rule::spelled(new), Some(Rule::spelled(old))));
+            rules(DISPENSABLE).map(|rule| (rule, None)).chain(older).collect()
+        });
+        let is_excused = |&(rule, instead): &(Rule, Option<Rule>)| {
+            rule == wanted && instead.is_none_or(|instead| self.allows(instead))
+        };
+        self.allows(wanted) || EXCUSES.iter().any(is_excused)
     }
 
     /// Each allowed rule, with its reason if it is only implied.

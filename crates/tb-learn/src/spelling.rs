@@ -50,6 +50,20 @@ fn beneath(directory: &PathPattern, rest: &str) -> PathPattern {
     PathPattern::from_spelling(format!("{}/{rest}", directory.as_str().trim_end_matches('/')))
 }
 
+fn open_flags(operation: &Operation) -> i32 {
+    operation.value(Field::Flags).filter(|_| operation.name().starts_with("open")).unwrap_or(0)
+        as i32
+}
+
+/// Whether an operation opens a file as `mkstemp` does, or makes a directory like `mkdtemp`'s.
+pub(crate) fn makes_temporary(operation: &Operation) -> bool {
+    let has = |bits| open_flags(operation) & bits == bits;
+    has(libc::O_EXCL | libc::O_RDWR)
+        || has(libc::O_TMPFILE)
+        || (operation.name().starts_with("mkdir")
+            && operation.paths().any(|(path, _)| names::looks_random(&name_of(path))))
+}
+
 impl<'a> Speller<'a> {
     /// `operations` are those of the whole tree.
     pub(crate) fn new(
@@ -58,10 +72,7 @@ impl<'a> Speller<'a> {
     ) -> Self {
         let mut volatile = HashMap::<_, Life>::default();
         for operation in operations.filter(|operation| operation.succeeded()) {
-            let flags = operation
-                .value(Field::Flags)
-                .filter(|_| operation.name().starts_with("open"))
-                .unwrap_or(0) as i32;
+            let flags = open_flags(operation);
             let is_mkdir = operation.name().starts_with("mkdir");
             for (path, access) in accesses(operation) {
                 let (creates, removes) =
@@ -73,10 +84,7 @@ impl<'a> Speller<'a> {
                     life.is_new |= is_mkdir
                         || operation.name().starts_with("symlink")
                         || flags & libc::O_EXCL != 0;
-                    life.is_temporary |= flags & (libc::O_EXCL | libc::O_RDWR)
-                        == libc::O_EXCL | libc::O_RDWR
-                        || flags & libc::O_TMPFILE == libc::O_TMPFILE
-                        || (is_mkdir && names::looks_random(&name_of(path)));
+                    life.is_temporary |= makes_temporary(operation);
                 }
             }
         }
@@ -130,6 +138,11 @@ impl<'a> Speller<'a> {
             .collect();
         parts.reverse();
         beneath(&self.variables.generalise(lasting), &parts.join("/"))
+    }
+
+    /// The name of an executable.
+    pub(crate) fn program(&self, path: &Path) -> PathPattern {
+        self.name(path)
     }
 
     fn general_name(&self, path: &Path) -> String {

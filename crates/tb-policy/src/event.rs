@@ -15,7 +15,9 @@ use serde::{Deserialize, Serialize};
 use tb_abi::spec::whom;
 
 use crate::{
-    Gap, Syscall, Variables, raw_path,
+    Gap, Syscall, Variables,
+    evidence::Stack,
+    raw_path,
     signature::{Field, Operand, Signature, Source, Usage},
 };
 
@@ -43,6 +45,12 @@ pub enum Event {
         operation: SharedOperation,
         tally: Tally,
     },
+    /// Where the thread was when it did something that has been reported.
+    Located {
+        thread: ThreadId,
+        operation: SharedOperation,
+        stack: Stack,
+    },
     Ended {
         thread: ThreadId,
     },
@@ -52,6 +60,7 @@ pub enum Event {
         thread: ThreadId,
         label: Vec<u8>,
         promises: u8,
+        complains: bool,
     },
     /// Something that could change the policy was not recorded.
     Gap(Gap),

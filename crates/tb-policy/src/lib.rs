@@ -2,7 +2,9 @@
 //! mechanism's policy is a view.
 
 pub mod constants;
+mod describe;
 pub mod event;
+pub mod evidence;
 pub mod file;
 pub mod filter;
 mod gap;
@@ -11,6 +13,7 @@ mod network;
 mod pattern;
 mod policy;
 mod raw_path;
+mod restriction;
 mod rule;
 mod secret;
 pub mod signature;
@@ -22,6 +25,7 @@ pub use gap::Gap;
 pub use network::{Direction, Endpoint, Host};
 pub use pattern::{PathPattern, Variables};
 pub use policy::{Capsicum, Paths, Policy, Program, Runtime, Thread};
+pub use restriction::{Errno, Matter, Restrictions};
 pub use rule::Rule;
 pub use syscall::{ARCHITECTURE, Syscall};
 pub use words::{Access, BadWord, Pledge, Promise, Right, RightKind};

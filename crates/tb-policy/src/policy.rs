@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use serde::Deserialize;
 
-use crate::{Access, Endpoint, PathPattern, Pledge, Promise, Right, Rule, Syscall};
+use crate::{Access, Endpoint, PathPattern, Pledge, Promise, Restrictions, Right, Rule, Syscall};
 
 pub type Paths = BTreeMap<PathPattern, BTreeSet<Access>>;
 
@@ -14,6 +14,7 @@ pub struct Policy {
     pub incomplete: BTreeSet<String>,
     /// The programs that tb started. The rest were run by them.
     pub launched: BTreeSet<PathPattern>,
+    pub restrictions: Restrictions,
     pub programs: BTreeMap<PathPattern, Program>,
 }
 
@@ -95,6 +96,12 @@ impl Policy {
         launched.into_iter().chain(rest)
     }
 
+    /// The entry for an executable: its own, or one with a `*` that stands for it.
+    pub fn program_for(&self, executable: &PathPattern) -> Option<(&PathPattern, &Program)> {
+        let starred = || self.programs.iter().find(|(known, _)| known.covers(executable));
+        self.programs.get_key_value(executable).or_else(starred)
+    }
+
     /// What the whole tree needs, as if it were one program.
     pub fn tree(&self) -> Program {
         let mut tree = Program::default();
@@ -106,6 +113,7 @@ impl Policy {
     pub fn merge(&mut self, other: Self) {
         self.incomplete.extend(other.incomplete);
         self.launched.extend(other.launched);
+        self.restrictions.merge(other.restrictions);
         merge_maps(&mut self.programs, other.programs, Program::merge);
     }
 }

@@ -129,6 +129,10 @@ impl Promise {
         [Self::Proc, Self::Threading].into_iter().filter(|promise| promises.contains(promise))
     }
 
+    pub fn bits<'a>(promises: impl IntoIterator<Item = &'a Self>) -> Promises {
+        promises.into_iter().fold(Promises::NONE, |all, promise| all.with(promise.bit()))
+    }
+
     pub fn each(set: Promises) -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(move |promise| set.contains(promise.bit()))
     }

@@ -1,5 +1,5 @@
 //! Saved traces: a header, and then frames that are each a length and a postcard value. Each
-//! operation is written once, and then named by number. The last frame holds a checksum.
+//! operation and stack is written once, and then named by number. The last frame holds a checksum.
 
 use std::{
     ffi::OsString,
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tb_policy::{
     Gap, Variables,
     event::{Event, Operation, Origin, Phase, SharedOperation, Tally, ThreadId},
+    evidence::Stack,
 };
 
 use crate::Sink;
@@ -40,12 +41,16 @@ enum Frame {
     Gap(Gap),
     /// With the CRC-32 of the frames before it.
     End(u32),
-    Labelled(ThreadId, Vec<u8>, u8),
+    Labelled(ThreadId, Vec<u8>, u8, bool),
+    Stack(Stack),
+    /// With the numbers of the operation and of the stack.
+    Located(ThreadId, u32, u32),
 }
 
 pub struct Writer<W> {
     out: W,
     numbers: HashMap<SharedOperation, u32>,
+    stacks: HashMap<Stack, u32>,
     checksum: Hasher,
     frame: Vec<u8>,
 }
@@ -53,7 +58,8 @@ pub struct Writer<W> {
 impl<W: Write> Writer<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(&[&MAGIC[..], &[VERSION, X86_64]].concat())?;
-        Ok(Self { out, numbers: HashMap::default(), checksum: Hasher::new(), frame: Vec::new() })
+        let (numbers, stacks, checksum, frame) = <_>::default();
+        Ok(Self { out, numbers, stacks, checksum, frame })
     }
 
     fn frame(&mut self, frame: &Frame) -> io::Result<()> {
@@ -65,6 +71,15 @@ impl<W: Write> Writer<W> {
         self.out.write_all(&self.frame)
     }
 
+    fn number(&mut self, operation: SharedOperation) -> io::Result<u32> {
+        let next = self.numbers.len() as u32;
+        let number = *self.numbers.entry(operation.clone()).or_insert(next);
+        if number == next {
+            self.frame(&Frame::Operation(Operation::clone(&operation)))?;
+        }
+        Ok(number)
+    }
+
     pub fn write(&mut self, event: &Event) -> io::Result<()> {
         let bytes = |path: Option<PathBuf>| path.map(|path| path.into_os_string().into_vec());
         let frame = match event.clone() {
@@ -73,16 +88,21 @@ impl<W: Write> Writer<W> {
             }
             Event::Started { thread, origin } => Frame::Started(thread, origin),
             Event::Named { thread, name } => Frame::Named(thread, name),
-            Event::Labelled { thread, label, promises } => Frame::Labelled(thread, label, promises),
+            Event::Labelled { thread, label, promises, complains } => {
+                Frame::Labelled(thread, label, promises, complains)
+            }
+            Event::Located { thread, operation, stack } => {
+                let next = self.stacks.len() as u32;
+                let number = *self.stacks.entry(stack.clone()).or_insert(next);
+                if number == next {
+                    self.frame(&Frame::Stack(stack))?;
+                }
+                Frame::Located(thread, self.number(operation)?, number)
+            }
             Event::Ended { thread } => Frame::Ended(thread),
             Event::Gap(gap) => Frame::Gap(gap),
             Event::Performed { thread, phase, operation, tally: Tally { count, first, last } } => {
-                let next = self.numbers.len() as u32;
-                let number = *self.numbers.entry(operation.clone()).or_insert(next);
-                if number == next {
-                    self.frame(&Frame::Operation(Operation::clone(&operation)))?;
-                }
-                Frame::Performed(thread, phase, number, count, first, last - first)
+                Frame::Performed(thread, phase, self.number(operation)?, count, first, last - first)
             }
         };
         self.frame(&frame)
@@ -133,7 +153,7 @@ pub fn read(mut input: impl BufRead, sink: &mut dyn Sink) -> Result<(), ReadErro
 
     let path = |bytes: Option<Vec<u8>>| bytes.map(|bytes| OsString::from_vec(bytes).into());
     let (mut operations, mut checksum) = (Vec::<SharedOperation>::new(), Hasher::new());
-    let (mut length, mut bytes) = ([0; 2], Vec::new());
+    let (mut length, mut bytes, mut stacks) = ([0; 2], Vec::new(), Vec::new());
     while fill(&mut input, &mut length)? {
         bytes.resize(u16::from_le_bytes(length).into(), 0);
         if !fill(&mut input, &mut bytes)? {
@@ -162,8 +182,17 @@ pub fn read(mut input: impl BufRead, sink: &mut dyn Sink) -> Result<(), ReadErro
             }
             Frame::Started(thread, origin) => Some(Event::Started { thread, origin }),
             Frame::Named(thread, name) => Some(Event::Named { thread, name }),
-            Frame::Labelled(thread, label, promises) => {
-                Some(Event::Labelled { thread, label, promises })
+            Frame::Labelled(thread, label, promises, complains) => {
+                Some(Event::Labelled { thread, label, promises, complains })
+            }
+            Frame::Stack(stack) => {
+                stacks.push(stack);
+                None
+            }
+            Frame::Located(thread, operation, stack) => {
+                let known = operations.get(operation as usize).zip(stacks.get(stack as usize));
+                let (operation, stack) = known.ok_or(ReadError::Damaged)?;
+                Some(Event::Located { thread, operation: operation.clone(), stack: stack.clone() })
             }
             Frame::Ended(thread) => Some(Event::Ended { thread }),
             Frame::Gap(gap) => Some(Event::Gap(gap)),

@@ -190,7 +190,8 @@ impl<'a> Tree<'a> {
         // What it did before is not the label's.
         let thread = self.begin(task, Origin::Rename(former));
         self.tasks.entry(task).and_modify(|state| state.is_labelled = true);
-        self.sink.event(Event::Labelled { thread, label, promises: word.promises().0 });
+        let (promises, complains) = (word.promises().0, word.complains());
+        self.sink.event(Event::Labelled { thread, label, promises, complains });
     }
 
     pub(crate) fn renamed(&mut self, task: Task, name: &[u8]) {

@@ -9,7 +9,9 @@ use serde::{Deserialize, de::IgnoredAny};
 use toml::de::{DeTable, Deserializer};
 
 use super::VERSION;
-use crate::{ARCHITECTURE, PathPattern, Policy, Program, text::Printable};
+use crate::{
+    ARCHITECTURE, Errno, Matter, PathPattern, Policy, Program, Restrictions, text::Printable,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -35,6 +37,14 @@ struct File {
     incomplete: BTreeSet<String>,
     #[serde(default)]
     launched: BTreeSet<PathPattern>,
+    #[serde(default)]
+    hide: BTreeSet<PathPattern>,
+    #[serde(default)]
+    read_only: BTreeSet<PathPattern>,
+    #[serde(default)]
+    log: BTreeSet<Matter>,
+    #[serde(default)]
+    deny: BTreeMap<Matter, Errno>,
     #[serde(default)]
     programs: BTreeMap<PathPattern, Program>,
 }
@@ -95,5 +105,7 @@ pub fn parse(source: &str) -> Result<Policy, ReadError> {
     if !file.architecture.eq_ignore_ascii_case(ARCHITECTURE) {
         return Err(ReadError::Architecture(file.architecture));
     }
-    Ok(Policy { incomplete: file.incomplete, launched: file.launched, programs: file.programs })
+    let File { incomplete, launched, hide, read_only, log, deny, programs, .. } = file;
+    let restrictions = Restrictions { deny, log, hide, read_only };
+    Ok(Policy { incomplete, launched, restrictions, programs })
 }

@@ -11,7 +11,7 @@ use super::{
     VERSION,
     comments::{Comments, Subject, subject_part},
 };
-use crate::{ARCHITECTURE, Capsicum, Policy, Program};
+use crate::{ARCHITECTURE, Capsicum, Policy, Program, Restrictions};
 
 /// `text` as a key of a table, or a part of a table's name.
 pub fn key(text: &str) -> String {
@@ -81,6 +81,19 @@ impl Writer<'_> {
         }
     }
 
+    fn restrictions(&mut self, Restrictions { deny, log, hide, read_only }: &Restrictions) {
+        self.list_if_any("hide", hide);
+        self.list_if_any("read_only", read_only);
+        self.list_if_any("log", log);
+        if !deny.is_empty() {
+            self.table(&["deny"]);
+        }
+        for (matter, errno) in deny {
+            let matter = matter.to_string();
+            self.line("", &[&matter], true, &format!("{} = \"{errno}\"", key(&matter)));
+        }
+    }
+
     fn program(&mut self, path: &str, program: &Program) {
         let Program {
             start_up_unseen,
@@ -138,6 +151,7 @@ pub fn render(policy: &Policy, previous: &[impl AsRef<str>]) -> String {
     writer.line("", &["architecture"], true, &format!("architecture = {}", string(ARCHITECTURE)));
     writer.list_if_any("incomplete", &policy.incomplete);
     writer.list("launched", &policy.launched);
+    writer.restrictions(&policy.restrictions);
     for (path, program) in policy.programs_in_order() {
         writer.program(path.as_str(), program);
     }

@@ -1,0 +1,1 @@
+//! How two policies differ, and reports of it.
