@@ -16,6 +16,13 @@ pub enum Lack {
     Syscall(Rule),
 }
 
+impl crate::Observations {
+    /// What `$HOME` and `$CWD` stood for in the run.
+    pub fn variables(&self) -> &tb_policy::Variables {
+        &self.variables
+    }
+}
+
 struct Held<'a> {
     program: &'a Program,
     plan: Plan,

@@ -26,5 +26,5 @@ pub use derive::Learned;
 pub use needs::Observation;
 pub use network::endpoint;
 pub use observations::{Observations, UNNAMED, thread_row};
-pub use runtime::{is_exempt, is_left_out, reads_limits};
+pub use runtime::{is_exempt, is_left_out, is_on_locale, is_on_time_zone, reads_limits};
 pub use start_up::remedy;

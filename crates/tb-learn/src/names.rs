@@ -29,6 +29,15 @@ pub(crate) fn is_hashed(name: &str) -> bool {
         || is_hash(name)
 }
 
+/// Puts `*` for the hash that cargo gives each build of a test, and of a build script's directory.
+pub(crate) fn without_build_hashes(path: &str) -> String {
+    let general = |name: &str| match name.rsplit_once('-') {
+        Some((stem, hash)) if hash.len() == HASH_DIGITS && is_hash(hash) => format!("{stem}-*"),
+        _ => name.to_owned(),
+    };
+    path.split('/').map(general).collect::<Vec<_>>().join("/")
+}
+
 pub(crate) fn looks_random(name: &str) -> bool {
     let mixes = |run: &str| {
         [u8::is_ascii_digit, u8::is_ascii_uppercase]

@@ -66,11 +66,28 @@ pub fn reads_limits(operation: &Operation) -> bool {
         && crate::threadbox::needs(operation) == tb_abi::promise::Promises::RPATH
 }
 
+/// What libc reads or not by `LANG` alone.
+#[rustfmt::skip]
+const LOCALES: &[&str] = &["/usr/lib/locale/*", "/usr/share/locale/*", "/usr/share/locale-langpack/*",
+    "/etc/locale.alias", "/usr/lib/*/gconv/gconv-modules*", "/usr/lib*/gconv/gconv-modules*"];
+const TIME_ZONES: &[&str] = &["/etc/localtime", "/usr/share/zoneinfo/*"];
+
+/// Whether an operation is on a file of the user's locale.
+pub fn is_on_locale(operation: &Operation) -> bool {
+    operation.files().next().is_some_and(|path| is_listed(LOCALES, path))
+}
+
+/// Whether an operation is on the host's time zone, whose file is another on each.
+pub fn is_on_time_zone(operation: &Operation) -> bool {
+    operation.files().next().is_some_and(|path| is_listed(TIME_ZONES, path))
+}
+
 #[rustfmt::skip]
 const BEHAVIOURS: &[Behaviour] = &[
     // OpenBSD's libc has its locales built in, and reads the time zone under `stdio`.
-    charged(&["/usr/lib/locale/*", "/usr/share/locale/*", "/usr/share/locale-langpack/*", "/etc/locale.alias",
-        "/usr/lib/*/gconv/*", "/usr/lib*/gconv/*", "/etc/localtime", "/usr/share/zoneinfo/*"], Sign::Read, &[]),
+    charged(LOCALES, Sign::Read, &[]),
+    charged(TIME_ZONES, Sign::Read, &[]),
+    charged(&["/usr/lib/*/gconv/*", "/usr/lib*/gconv/*"], Sign::Read, &[]),
     // It asks sysctl for these.
     charged(&["/sys/devices/system/cpu/online", "/sys/devices/system/cpu/possible",
         "/proc/sys/kernel/ngroups_max"], Sign::Read, &[]),

@@ -54,7 +54,7 @@ const REFUSED_OPENS: &[(i32, i32, &str)] = &[
 ];
 
 /// Those of the refused calls for which a program makes no other.
-const DISPENSABLE: &str =
+pub const DISPENSABLE: &str =
     "rseq getrandom membarrier fadvise64 ioctl(TIOCGPTN) ioctl(TIOCGPGRP) ioctl(TCGETS2)";
 
 /// Calls that libc makes every thread repeat.
@@ -125,15 +125,18 @@ impl Plan {
 
     /// For one thread, which must also be able to do what libc or a signal handler makes it.
     pub fn for_thread(program: &Program, name: &str) -> Self {
-        let mut plan = Self::new(
-            program.threads.get(name).map(|thread| thread.syscalls.clone()).unwrap_or_default(),
-        );
+        let own = program.threads.get(name).map(|thread| thread.syscalls.clone());
+        Self::for_thread_among(&own.unwrap_or_default(), &program.syscalls())
+    }
+
+    /// The same, from the thread's rules and all its program's calls.
+    pub fn for_thread_among(own: &BTreeSet<Rule>, of_program: &BTreeSet<Syscall>) -> Self {
+        let mut plan = Self::new(own.clone());
         plan.imply(
             "exit madvise mprotect(data) sched_yield",
             "threads need it, depending on timing",
         );
         plan.imply("rt_sigreturn", "a signal handler ends with it, on any thread");
-        let of_program = program.syscalls();
         for call in
             BROADCAST.split_whitespace().filter(|call| of_program.contains(&Syscall::named(call)))
         {

@@ -35,6 +35,7 @@ struct Life {
 pub(crate) struct Speller<'a> {
     variables: &'a Variables,
     volatile: HashMap<&'a OsStr, Life>,
+    executed: HashSet<&'a OsStr>,
     foldable: RefCell<HashMap<PathBuf, bool>>,
 }
 
@@ -70,11 +71,12 @@ impl<'a> Speller<'a> {
         variables: &'a Variables,
         operations: impl Iterator<Item = &'a Operation>,
     ) -> Self {
-        let mut volatile = HashMap::<_, Life>::default();
+        let (mut volatile, mut executed) = (HashMap::<_, Life>::default(), HashSet::default());
         for operation in operations.filter(|operation| operation.succeeded()) {
             let flags = open_flags(operation);
             let is_mkdir = operation.name().starts_with("mkdir");
             for (path, access) in accesses(operation) {
+                executed.extend(access.contains(&Access::Execute).then_some(path.as_os_str()));
                 let (creates, removes) =
                     (access.contains(&Access::Create), access.contains(&Access::Remove));
                 if creates || removes {
@@ -88,7 +90,7 @@ impl<'a> Speller<'a> {
                 }
             }
         }
-        Self { variables, volatile, foldable: RefCell::default() }
+        Self { variables, volatile, executed, foldable: RefCell::default() }
     }
 
     /// Whether everything beneath a directory may be granted for the sake of some of it.
@@ -117,6 +119,15 @@ impl<'a> Speller<'a> {
 
     /// The path, with `*` for the parts of it that will be others next time.
     pub(crate) fn name(&self, path: &Path) -> PathPattern {
+        if self.executed.contains(path.as_os_str()) { self.program(path) } else { self.file(path) }
+    }
+
+    /// The name of an executable, which holds for its next build too.
+    pub(crate) fn program(&self, path: &Path) -> PathPattern {
+        PathPattern::from_spelling(names::without_build_hashes(self.file(path).as_str()))
+    }
+
+    fn file(&self, path: &Path) -> PathPattern {
         if path.as_os_str().as_encoded_bytes().starts_with(b"/proc/") {
             let spelled = self.variables.generalise(path);
             let is_id =
@@ -138,11 +149,6 @@ impl<'a> Speller<'a> {
             .collect();
         parts.reverse();
         beneath(&self.variables.generalise(lasting), &parts.join("/"))
-    }
-
-    /// The name of an executable.
-    pub(crate) fn program(&self, path: &Path) -> PathPattern {
-        self.name(path)
     }
 
     fn general_name(&self, path: &Path) -> String {

@@ -36,23 +36,41 @@ impl fmt::Display for Grant<'_> {
     }
 }
 
+/// The patterns that hold a `*`, each with a value, by the text before their first.
+pub struct Starred<'a, V> {
+    by_start: foldhash::HashMap<&'a str, Vec<(&'a str, V)>>,
+    start_lengths: BTreeSet<usize>,
+}
+
+impl<'a, V> Starred<'a, V> {
+    pub fn new(entries: impl IntoIterator<Item = (&'a str, V)>) -> Self {
+        let mut by_start = foldhash::HashMap::<_, Vec<_>>::default();
+        for (pattern, value) in entries {
+            if let Some((start, _)) = pattern.split_once('*') {
+                by_start.entry(start).or_default().push((pattern, value));
+            }
+        }
+        Self { start_lengths: by_start.keys().map(|start| start.len()).collect(), by_start }
+    }
+
+    /// Those that cover `path`.
+    pub fn around(&self, path: &str) -> impl Iterator<Item = &(&'a str, V)> {
+        let starts = self.start_lengths.range(..=path.len()).filter_map(|&end| path.get(..end));
+        let near = starts.filter_map(|start| self.by_start.get(start)).flatten();
+        near.filter(move |(pattern, _)| PathPattern::spelling_covers(pattern, path))
+    }
+}
+
 /// Answers questions about a list of paths without going through all of it.
 pub struct PathIndex<'a> {
     paths: &'a Paths,
-    /// The entries that hold a `*`, by the directory above their first.
-    starred: foldhash::HashMap<&'a str, Vec<(&'a PathPattern, &'a BTreeSet<Access>)>>,
+    starred: Starred<'a, &'a BTreeSet<Access>>,
 }
 
 impl<'a> PathIndex<'a> {
     pub fn new(paths: &'a Paths) -> Self {
-        let mut starred = foldhash::HashMap::<_, Vec<_>>::default();
-        for (path, access) in paths {
-            if let Some((fixed, _)) = path.as_str().split_once('*') {
-                let directory = fixed.rsplit_once('/').map_or("", |(directory, _)| directory);
-                starred.entry(directory).or_default().push((path, access));
-            }
-        }
-        Self { paths, starred }
+        let entries = paths.iter().map(|(path, access)| (path.as_str(), access));
+        Self { paths, starred: Starred::new(entries) }
     }
 
     pub fn covers(&self, path: &PathPattern, wanted: Access) -> bool {
@@ -65,7 +83,6 @@ impl<'a> PathIndex<'a> {
         let text = path.as_str();
         let above = || text.match_indices('/').map(|(end, _)| &text[..end]);
         let allows = |held: &BTreeSet<Access>| held.iter().any(|held| held.includes(wanted));
-        let mut starred = above().filter_map(|directory| self.starred.get(directory)).flatten();
         // Whoever may list a directory may list those beneath it.
         let is_listed = || {
             let lists = |spelling: &str| self.paths.get(spelling).is_some_and(allows);
@@ -75,12 +92,29 @@ impl<'a> PathIndex<'a> {
                     && !text.ends_with("/*")
             }) || self.paths.get(format!("{text}/*").as_str()).is_some_and(allows)
         };
-        starred.any(|(pattern, held)| *pattern != path && allows(held) && pattern.covers(path))
+        self.starred.around(text).any(|(pattern, held)| *pattern != text && allows(held))
             || (wanted == Access::List && is_listed())
     }
 }
 
 impl Endpoint {
+    /// Every endpoint that covers this one, itself included.
+    pub fn and_wider(&self) -> Vec<Self> {
+        let each = |make: fn(_, _) -> Host, address, port| {
+            [(address, port), (None, port), (address, None), (None, None)]
+                .map(|(address, port)| Self {
+                    direction: self.direction,
+                    host: make(address, port),
+                })
+                .into()
+        };
+        match self.host {
+            Host::Tcp(address, port) => each(Host::Tcp, address, port),
+            Host::Udp(address, port) => each(Host::Udp, address, port),
+            Host::Abstract(_) => vec![self.clone()],
+        }
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         self.direction == other.direction
             && match (&self.host, &other.host) {
