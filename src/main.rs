@@ -17,6 +17,7 @@ mod sources;
 mod store;
 mod summary;
 mod terminal;
+mod why;
 
 use std::{io, process::ExitCode};
 
@@ -37,6 +38,7 @@ fn run(command: Command) -> anyhow::Result<u8> {
     match command {
         Command::Learn(arguments) => learn::run(arguments),
         Command::Show(arguments) => show::run(&arguments).map(|()| 0),
+        Command::Why(arguments) => why::run(&arguments).map(|()| 0),
         Command::Doctor => doctor::run().map(|can_record| if can_record { 0 } else { FAILED }),
         Command::Run(arguments) => run::run(arguments),
         Command::Export(arguments) => export::run(&arguments),

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use tb_policy::Variables;
 use tb_supervisor::{Ending, Launch, Signals, Task};
-use tb_trace::{Sink, ebpf, rootless, saved, strace};
+use tb_trace::{Sink, Stance, ebpf, rootless, saved, strace};
 
 use crate::{
     cli::{Backend, Lsm, Recording},
@@ -21,51 +21,76 @@ use crate::{
 /// Logs from this size take long enough for a progress bar.
 const LONG_LOG_BYTES: u64 = 100 << 20;
 
-/// The eBPF recorder, or `None` for the rootless one.
-fn choose(options: &Recording, attaches: bool) -> Result<Option<ebpf::Recorder>> {
-    let loaded = match options.backend {
-        Backend::Rootless if options.lsm == Lsm::Always => {
-            bail!("LSM hooks need eBPF; drop --lsm or --backend")
-        }
-        Backend::Rootless => return Ok(None),
-        Backend::Auto | Backend::Ebpf => ebpf::Recorder::load(options.buffer_size, attaches),
-    };
-    let mut recorder = match loaded {
-        Err(_) if options.backend == Backend::Auto && options.lsm != Lsm::Always => {
-            if !options.is_quiet {
-                say(
-                    "eBPF is not available, so recording rootless, which is slower (see `tb doctor`)",
-                );
-            }
-            return Ok(None);
-        }
-        loaded => loaded?,
-    };
-    match options.lsm {
-        Lsm::Always => recorder
-            .add_lsm_hooks()
-            .map_err(|why| anyhow!("BPF LSM does not work here: {why}; {}", why.remedy()))?,
-        // Without the hooks, a recording in which a ring is used says that it is incomplete.
-        Lsm::Auto if options.allow_io_uring => drop(recorder.add_lsm_hooks()),
-        Lsm::Auto | Lsm::Never => {}
-    }
-    Ok(Some(recorder))
+pub(crate) enum Recorder {
+    Ebpf(Box<ebpf::Recorder>),
+    Rootless,
 }
 
-pub(crate) fn launch(launch: &Launch, options: &Recording, sink: &mut dyn Sink) -> Result<Ending> {
-    Ok(match choose(options, false)? {
-        Some(recorder) => {
-            recorder.record(launch, &Signals::hold()?, options.allow_io_uring, sink)?
+impl Recorder {
+    pub(crate) fn choose(options: &Recording, attaches: bool) -> Result<Self> {
+        let loaded = match options.backend {
+            Backend::Rootless if options.lsm == Lsm::Always => {
+                bail!("LSM hooks need eBPF; drop --lsm or --backend")
+            }
+            Backend::Rootless => return Ok(Self::Rootless),
+            Backend::Auto | Backend::Ebpf => ebpf::Recorder::load(options.buffer_size, attaches),
+        };
+        let mut recorder = match loaded {
+            Err(_) if options.backend == Backend::Auto && options.lsm != Lsm::Always => {
+                if !options.is_quiet {
+                    say(
+                        "eBPF is not available, so recording rootless, which is slower (see `tb doctor`)",
+                    );
+                }
+                return Ok(Self::Rootless);
+            }
+            loaded => loaded?,
+        };
+        match options.lsm {
+            Lsm::Always => recorder
+                .add_lsm_hooks()
+                .map_err(|why| anyhow!("BPF LSM does not work here: {why}; {}", why.remedy()))?,
+            // Without the hooks, a recording in which a ring is used says that it is incomplete.
+            Lsm::Auto if options.allow_io_uring => drop(recorder.add_lsm_hooks()),
+            Lsm::Auto | Lsm::Never => {}
         }
-        None => rootless::record(launch, &Signals::hold()?, options.allow_io_uring, sink)?,
-    })
+        Ok(Self::Ebpf(recorder.into()))
+    }
+
+    pub(crate) fn launch(
+        self,
+        launch: &Launch,
+        signals: &Signals,
+        stance: Stance,
+        sink: &mut dyn Sink,
+    ) -> Result<Ending> {
+        Ok(match self {
+            Self::Ebpf(recorder) => recorder.record(launch, signals, &stance, sink)?,
+            Self::Rootless => rootless::record(launch, signals, stance, sink)?,
+        })
+    }
+
+    pub(crate) fn attach(
+        self,
+        task: Task,
+        signals: &Signals,
+        sink: &mut dyn Sink,
+    ) -> Result<Ending> {
+        Ok(match self {
+            Self::Ebpf(recorder) => recorder.attach(task, signals, sink)?,
+            Self::Rootless => rootless::attach(task, signals, sink)?,
+        })
+    }
+}
+
+/// Records a program in order to learn from it.
+pub(crate) fn launch(launch: &Launch, options: &Recording, sink: &mut dyn Sink) -> Result<Ending> {
+    let stance = Stance::Learning { allow_io_uring: options.allow_io_uring };
+    Recorder::choose(options, false)?.launch(launch, &Signals::hold()?, stance, sink)
 }
 
 pub(crate) fn attach(task: Task, options: &Recording, sink: &mut dyn Sink) -> Result<Ending> {
-    Ok(match choose(options, true)? {
-        Some(recorder) => recorder.attach(task, &Signals::hold()?, sink)?,
-        None => rootless::attach(task, &Signals::hold()?, sink)?,
-    })
+    Recorder::choose(options, true)?.attach(task, &Signals::hold()?, sink)
 }
 
 /// The files of one recording.

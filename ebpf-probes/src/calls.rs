@@ -18,6 +18,7 @@ use crate::{
     maps::{self, Probe, index_of, recorded},
     report::report,
     scratch::{Scratch, checked_once},
+    stack::send_mapping,
 };
 
 const MAX_ERRNO: i64 = 4095;
@@ -80,6 +81,10 @@ fn call_returned(
             return None;
         }
         note_arguments::<false>(scratch, thread);
+        if spec.effect == effect::MAP && scratch.succeeded() {
+            report_mapping(scratch, thread);
+            return None;
+        }
         if spec.effect != effect::NONE && scratch.succeeded() {
             follow_streams(scratch, thread);
         }
@@ -96,6 +101,15 @@ checked_once! {
     fn report_item(scratch, &mut thread) {
         report(scratch, thread);
         scratch.begin(scratch.record.call.number, scratch.record.call.errno);
+    }
+}
+
+checked_once! {
+    fn report_mapping(scratch, &mut thread) {
+        let operation = scratch.hash;
+        report_item(scratch, thread);
+        scratch.hash = operation;
+        send_mapping(scratch, thread);
     }
 }
 

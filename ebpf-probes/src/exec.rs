@@ -20,6 +20,7 @@ use crate::{
     report::send_sighting,
     roll,
     scratch::{Scratch, mix},
+    stack::send_image,
 };
 
 #[inline(always)]
@@ -77,12 +78,14 @@ fn program_replaced(task: Typed, former_id: u32, exec: Typed) -> Option<()> {
     scratch.begin(thread.exec_call, 0);
     note_file(scratch, 0, place_of_file(exec.get(Field::ExecFile)));
     thread.loader_context = opaque(&scratch.hash);
+    (thread.program, thread.name) = (thread.loader_context, 0);
     note_script(scratch, exec);
     if !is_static {
         note_loader(scratch, task, thread.loader_entry);
     }
     (scratch.record.sighting.kind, scratch.record.sighting.thread) = (kind::EXEC, thread.id);
     send_sighting(scratch);
+    send_image(task, scratch, thread);
     thread.image_context = mix(1, scratch.record.sighting.position.into());
     thread.context = thread.image_context;
     None

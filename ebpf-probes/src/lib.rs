@@ -18,5 +18,6 @@ mod path;
 mod report;
 mod roll;
 mod scratch;
+mod stack;
 
 use ebpf_common::kernel;

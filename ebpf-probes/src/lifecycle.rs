@@ -17,6 +17,7 @@ use crate::{
     report::report,
     roll,
     scratch::{Scratch, mix},
+    stack::{name_hash, send_stack},
 };
 
 const CLONE_THREAD: u64 = 0x1_0000;
@@ -69,6 +70,7 @@ fn take_in(task: Typed) -> Option<()> {
     (thread.id, thread.pids) = (thread.pids[1] | ATTACHED_THREAD, pids);
     thread.image_context = mix(0, thread.id.into());
     thread.context = thread.image_context;
+    thread.name = thread.context;
     // User space has given it the name that it has now.
     (thread.phase, thread.is_named) = (phase::PROGRAM, 1);
     note_standard_streams(&mut thread.streams);
@@ -119,6 +121,7 @@ fn task_started(task: Typed, clone_flags: u64) -> Option<()> {
     thread.context = thread.image_context;
     thread.phase = phase::PROGRAM;
     thread.pids = parent.pids;
+    (thread.program, thread.name) = (parent.program, 1);
     thread.streams = parent.streams;
     thread.is_worker = u8::from(task.get::<u32>(Field::TaskFlags) & PF_IO_WORKER != 0);
     let is_process = clone_flags & CLONE_THREAD == 0;
@@ -129,6 +132,11 @@ fn task_started(task: Typed, clone_flags: u64) -> Option<()> {
         _ => kind::NEW_THREAD,
     };
     announce(kind, thread, parent.id);
+    if kind == kind::NEW_PROCESS {
+        // An exec is seen only when its caller's stack is gone, so this one stands in.
+        let scratch = maps::scratch(Probe::Fork)?;
+        send_stack(scratch, parent, thread.id);
+    }
     None
 }
 
@@ -155,8 +163,9 @@ fn task_renamed(task: Typed, name: u64) -> Option<()> {
     Memory::Kernel.copy_string(name, &mut record.name);
     send(&record, size_of::<Lifecycle>());
     // What came before the first name belongs to that name. A later name starts afresh.
+    let [first, second]: [u64; 2] = bytemuck::cast(record.name);
+    thread.name = name_hash([first, second]);
     if thread.is_named != 0 {
-        let [first, second]: [u64; 2] = bytemuck::cast(record.name);
         thread.context = mix(mix(thread.image_context, first), second);
     }
     thread.is_named = 1;
@@ -169,6 +178,7 @@ pub(crate) fn declared(scratch: &Scratch, thread: &mut Thread) {
     let (word, label) = (scratch.argument(1), [2, 3, 4].map(|index| scratch.argument(index)));
     let record = Declaration { kind: kind::DECLARATION, thread: thread.id, word, label };
     send(&record, size_of::<Declaration>());
+    thread.name = mix(mix(mix(thread.name, label[0]), label[1]), label[2]);
     thread.image_context = mix(thread.image_context, word);
     thread.context = thread.image_context;
 }

@@ -3,7 +3,9 @@
 use core::ptr;
 
 use aya_ebpf::{
-    bindings::{BPF_F_MMAPABLE, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    bindings::{
+        BPF_F_MMAPABLE, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE,
+    },
     btf_maps::{Array, PerCpuArray, RingBuf},
     helpers::generated as helpers,
     macros::btf_map,
@@ -12,6 +14,7 @@ use ebpf_common::storage::{TaskStorage, entry};
 use tb_abi::{
     maps::{BUCKETS, Bucket, DESCRIBED, Loss, Shared, Thread, described_index, phase},
     spec::{CALL_INDEXES, Spec, call_index},
+    wire::STACK_BYTES,
 };
 
 use crate::{
@@ -19,6 +22,7 @@ use crate::{
     scratch::Scratch,
 };
 
+const ALLOWANCE_COUNT: usize = 1 << 13;
 const MAPPED: usize = BPF_F_MMAPABLE as usize;
 
 #[btf_map]
@@ -27,13 +31,16 @@ pub(crate) static THREADS: TaskStorage<Thread> = TaskStorage::new();
 #[btf_map]
 pub(crate) static HOOK_SCRATCH: TaskStorage<Scratch> = TaskStorage::new();
 #[btf_map]
-static SCRATCH: PerCpuArray<Scratch, 4> = PerCpuArray::new();
+static SCRATCH: PerCpuArray<Scratch, 5> = PerCpuArray::new();
 #[btf_map]
 static SHARED: Array<Shared, 1, MAPPED> = Array::new();
 #[btf_map]
 static SEEN: Array<Bucket, BUCKETS, MAPPED> = Array::new();
 #[btf_map]
 static OPERATIONS: Array<u64, DESCRIBED> = Array::new();
+/// How many stacks have been taken lately, in the low byte of each key.
+#[btf_map]
+static ALLOWANCES: Array<u64, ALLOWANCE_COUNT> = Array::new();
 /// The loader sets the size.
 #[btf_map]
 static RECORDS: RingBuf<u8, 4096> = RingBuf::new();
@@ -44,6 +51,7 @@ pub(crate) enum Probe {
     Sleep,
     Exec,
     Exit,
+    Fork,
 }
 
 #[inline(always)]
@@ -64,6 +72,20 @@ pub(crate) fn bucket(index: u32) -> Option<&'static mut Bucket> {
 #[inline(always)]
 pub(crate) fn described(operation: u64) -> Option<&'static mut u64> {
     entry(OPERATIONS.get_ptr_mut(described_index(operation) as u32))
+}
+
+#[inline(always)]
+pub(crate) fn allowance(key: u64) -> Option<&'static mut u64> {
+    entry(ALLOWANCES.get_ptr_mut((key >> 32) as u32 % ALLOWANCE_COUNT as u32))
+}
+
+/// Whether a stack can go in the ring and leave half of it for the records that must not be lost.
+#[inline(always)]
+pub(crate) fn has_spare_room() -> bool {
+    let ring = ptr::from_ref(&RECORDS).cast_mut().cast();
+    // SAFETY: `ring` is a ring buffer.
+    let query = |what: u32| unsafe { helpers::bpf_ringbuf_query(ring, what.into()) };
+    query(BPF_RB_AVAIL_DATA) + 2 * STACK_BYTES as u64 <= query(BPF_RB_RING_SIZE) / 2
 }
 
 /// The state of `task`, if it is being recorded.

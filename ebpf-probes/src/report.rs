@@ -12,6 +12,7 @@ use crate::{
     maps::{bucket, described, index_of, send, shared},
     path::spell_place,
     scratch::{Record, Scratch, checked_once, mix},
+    stack::send_stack,
 };
 
 #[inline(always)]
@@ -21,7 +22,7 @@ fn bucket_index(key: u64) -> u32 {
 
 /// Counts the operation in `scratch` if the thread has done it before, and otherwise sends it.
 #[inline(always)]
-pub(crate) fn report(scratch: &mut Scratch, thread: &Thread) -> Option<()> {
+pub(crate) fn report(scratch: &mut Scratch, thread: &mut Thread) -> Option<()> {
     let (kind, context) = match thread.phase {
         phase::LOADER => (kind::LOADER_CALL, thread.loader_context),
         _ => (kind::CALL, thread.context),
@@ -34,7 +35,11 @@ pub(crate) fn report(scratch: &mut Scratch, thread: &Thread) -> Option<()> {
     }
     let sighting = &mut scratch.record.sighting;
     (sighting.kind, sighting.thread, sighting.key) = (kind, thread.id, key);
-    send_and_remember(scratch)
+    send_and_remember(scratch);
+    if scratch.is_spoiled == 0 && thread.phase == phase::PROGRAM && thread.is_worker == 0 {
+        send_stack(scratch, thread, 0);
+    }
+    None
 }
 
 #[inline(always)]

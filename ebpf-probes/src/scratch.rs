@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 use tb_abi::{
     maps::{Loss, Place},
     spec::Spec,
-    wire::{Call, Sighting, Span, TEXT_CAPACITY, Target, UNFINISHED},
+    wire::{Call, STACK_BYTES, Sample, Sighting, Span, TEXT_CAPACITY, Target, UNFINISHED},
 };
 
 use crate::{
@@ -109,6 +109,15 @@ impl Scratch {
         if self.succeeded() {
             self.spoil(Loss::Unreadable);
         }
+    }
+
+    /// The text as room for a stack, once the operation has been sent.
+    #[inline(always)]
+    pub(crate) fn as_stack(&mut self) -> (&mut Sample, &mut [u8; STACK_BYTES]) {
+        const { assert!(size_of::<Sample>() + STACK_BYTES <= TEXT_CAPACITY) };
+        let text = self.record.text.as_mut_ptr();
+        // SAFETY: both fit side by side, the text is aligned for words, and any bytes are a `Sample`.
+        unsafe { (&mut *text.cast(), &mut *text.add(size_of::<Sample>()).cast()) }
     }
 
     /// The free text, with room for a path.

@@ -27,6 +27,8 @@ pub(crate) enum Command {
     Learn(Learn),
     /// Print a policy, for a person or a program
     Show(Show),
+    /// Say which thread, call and source line needed something
+    Why(Why),
     /// Run a program under its policy
     Run(Run),
     /// Print a policy in another sandbox's format, or as code
@@ -114,6 +116,20 @@ pub(crate) enum Mechanism {
     Pledge,
     Capsicum,
     Threadbox,
+}
+
+#[derive(Args)]
+pub(crate) struct Why {
+    #[command(flatten)]
+    pub(crate) policy: PolicyOption,
+    /// A promise, a syscall, a Capsicum right, a path, or an address or `:PORT`
+    pub(crate) what: OsString,
+    /// Print every cause, with its callers
+    #[arg(short, long)]
+    pub(crate) all: bool,
+    /// Print the causes as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(Args)]

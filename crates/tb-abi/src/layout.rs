@@ -66,6 +66,8 @@ fields! {
     CallNumber = "pt_regs.orig_ax",
     CallResult = "pt_regs.ax",
     InstructionPointer = "pt_regs.ip",
+    StackPointer = "pt_regs.sp",
+    FramePointer = "pt_regs.bp",
     Native0 = "pt_regs.di",
     Native1 = "pt_regs.si",
     Native2 = "pt_regs.dx",

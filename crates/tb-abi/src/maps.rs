@@ -142,6 +142,9 @@ pub struct Thread {
     pub image_context: u64,
     /// Shared by every run of the program, whose loader does the same each time.
     pub loader_context: u64,
+    /// What the threads that share a row of the policy have in common.
+    pub program: u64,
+    pub name: u64,
     pub stack_top: u64,
     pub loader_entry: u64,
     /// The file that the call was made on, noted when the thread went to sleep in it.

@@ -91,6 +91,8 @@ pub mod effect {
     pub const RING: u8 = 10;
     /// Declares Threadbox promises, for one value of its first argument.
     pub const PRCTL: u8 = 11;
+    /// May map code, which stacks then pass through.
+    pub const MAP: u8 = 12;
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

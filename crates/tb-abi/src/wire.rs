@@ -20,6 +20,13 @@ pub mod kind {
     pub const EXIT: u32 = 8;
     /// A [`super::Declaration`].
     pub const DECLARATION: u32 = 9;
+    /// A [`super::Sample`].
+    pub const STACK: u32 = 10;
+    /// A [`super::Mapping`] made by `mmap`.
+    pub const MAPPING: u32 = 11;
+    /// A [`super::Mapping`] made by an exec: `address` is that of the executable's first code, and
+    /// `offset` is the loader's entry point.
+    pub const IMAGE: u32 = 12;
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,6 +48,38 @@ pub struct Declaration {
     pub thread: u32,
     pub word: u64,
     pub label: [u64; 3],
+}
+
+/// A process has new code, from the file of an operation that has been described.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mapping {
+    pub kind: u32,
+    pub thread: u32,
+    pub operation: u64,
+    pub address: u64,
+    pub length: u64,
+    pub offset: u64,
+}
+
+/// The most of a stack that is copied.
+pub const STACK_BYTES: usize = 16 * 1024;
+
+/// Where a thread was when it did something new. Its stack follows, from `start`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sample {
+    pub kind: u32,
+    pub thread: u32,
+    /// The process that it forked, or 0 if the sample is for `operation`.
+    pub child: u32,
+    pub call: u32,
+    pub operation: u64,
+    pub instruction: u64,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+    pub first_argument: u64,
+    pub start: u64,
 }
 
 /// A thread did something that it had not done before. If no thread had, a [`Call`] and its text

@@ -30,7 +30,7 @@ pub struct Source {
     pub line: u32,
 }
 
-/// The innermost frame comes first.
+/// From the function that the user's own code called, outward.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stack(pub Arc<Vec<Frame>>);
 

@@ -245,6 +245,7 @@ const EFFECTS: &[(&str, u8)] = &[
     ("sendmmsg", effect::MESSAGES),
     ("io_uring_enter", effect::RING),
     ("prctl", effect::PRCTL),
+    ("mmap", effect::MAP),
 ];
 
 #[cfg(test)]

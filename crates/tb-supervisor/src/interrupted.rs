@@ -17,7 +17,7 @@ use crate::{
 const EINTR: i64 = libc::EINTR as i64;
 const ERESTARTSYS: i64 = 512;
 /// Restart whether or not a handler runs.
-const ERESTARTNOINTR: i64 = 513;
+pub(crate) const ERESTARTNOINTR: i64 = 513;
 /// Restart unless a handler runs.
 const ERESTARTNOHAND: i64 = 514;
 

@@ -17,6 +17,7 @@ mod waker;
 
 pub use launch::{Child, Launch, LaunchError, Status, open_pidfd};
 pub use listener::{Listener, Request};
-pub use signals::{Signals, Stop};
+pub use signals::{Relay, Signals, Stop};
 pub use supervisor::{Call, Ending, Entry, Observer, Supervisor, Task, Tracing, Verdict};
+pub use tracee::{frame_registers, refuse_entered};
 pub use user::Invoker;

@@ -15,12 +15,15 @@ pub(crate) fn pid(task: Task) -> Pid {
     Pid::from_raw(task as i32)
 }
 
+/// Reads a task's memory, up to the first page that is not mapped.
+pub fn read_some(task: Task, address: u64, into: &mut [u8]) -> nix::Result<usize> {
+    let (len, base) = (into.len(), address as usize);
+    process_vm_readv(pid(task), &mut [IoSliceMut::new(into)], &[RemoteIoVec { base, len }])
+}
+
 /// Fills `into` from a task's memory.
 pub fn read_memory(task: Task, address: u64, into: &mut [u8]) -> nix::Result<()> {
-    let (len, base) = (into.len(), address as usize);
-    let read =
-        process_vm_readv(pid(task), &mut [IoSliceMut::new(into)], &[RemoteIoVec { base, len }])?;
-    if read == len { Ok(()) } else { Err(nix::Error::EFAULT) }
+    if read_some(task, address, into)? == into.len() { Ok(()) } else { Err(nix::Error::EFAULT) }
 }
 
 /// Reads a string of at most `limit` bytes from a task's memory.

@@ -1,12 +1,14 @@
 //! Keeps tb alive through the signals that are meant for the program, and passes them on.
 
 use std::{
-    io,
+    io::{self, PipeReader, PipeWriter, Read, Write},
     os::fd::{AsFd, BorrowedFd},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use nix::{
+    errno::Errno,
+    fcntl::OFlag,
     sys::{
         signal::{SigHandler, SigSet, SigmaskHow, Signal, Signal::*, kill, signal},
         signalfd::{SfdFlags, SignalFd},
@@ -37,10 +39,26 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 /// The user asked tb to stop, with no program of tb's own left to pass that on to.
 pub struct Stop;
 
+enum Source {
+    Kernel(SignalFd),
+    Relay(PipeReader),
+}
+
+/// Stands in for the signals that would reach tb.
+pub struct Relay(PipeWriter);
+
+impl Relay {
+    /// It goes to the program, and once that has exited asks tb to stop.
+    pub fn send(&self, signal: Signal) {
+        // Nobody is listening once the tree has ended.
+        let _ = (&self.0).write_all(&[signal as u8]);
+    }
+}
+
 /// Holds signals back from tb. They stay held when it is dropped, so that a second Ctrl-C cannot
 /// cut the writing of a policy short.
 pub struct Signals {
-    pending: SignalFd,
+    pending: Source,
     inherited_mask: SigSet,
     inherited_sigchld: SigHandler,
 }
@@ -48,12 +66,25 @@ pub struct Signals {
 impl Signals {
     /// Call it before starting any thread.
     pub fn hold() -> io::Result<Self> {
+        Self::hold_for(|held| {
+            let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+            Ok(Source::Kernel(SignalFd::with_flags(held, flags)?))
+        })
+    }
+
+    /// For a tb in which another thread takes the signals. A program that it launches gets a session
+    /// of its own, with tb's stdout as its terminal.
+    pub fn relayed() -> io::Result<(Self, Relay)> {
+        let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        Ok((Self::hold_for(|_| Ok(Source::Relay(reader.into())))?, Relay(writer.into())))
+    }
+
+    fn hold_for(source: impl FnOnce(&SigSet) -> io::Result<Source>) -> io::Result<Self> {
         let held: SigSet = ENDING.into_iter().chain(OTHERS).collect();
         let inherited_mask = held.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         // SAFETY: no handler is installed. Were SIGCHLD ignored, the program's status would be lost.
         let inherited_sigchld = unsafe { signal(SIGCHLD, SigHandler::SigDfl) }?;
-        let pending = SignalFd::with_flags(&held, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { pending, inherited_mask, inherited_sigchld })
+        Ok(Self { pending: source(&held)?, inherited_mask, inherited_sigchld })
     }
 
     /// Keeps Ctrl-Z from stopping tb before the program, which cannot act on it without tb.
@@ -75,20 +106,41 @@ impl Signals {
             signal(SIGPIPE, if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl })?;
             signal(SIGCHLD, self.inherited_sigchld)?;
         }
+        if let Source::Relay(_) = self.pending {
+            nix::unistd::setsid()?;
+            // SAFETY: the request takes a number.
+            Errno::result(unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCSCTTY, 0) })?;
+        }
         self.inherited_mask.thread_set_mask()
+    }
+
+    /// The next signal, and its sender unless the program has had it too.
+    fn next(&self) -> io::Result<Option<(Signal, Option<Task>)>> {
+        let mut byte = [0];
+        Ok(match &self.pending {
+            Source::Relay(relay) if matches!({ relay }.read(&mut byte), Ok(1)) => {
+                Some((Signal::try_from(i32::from(byte[0]))?, Some(0)))
+            }
+            Source::Relay(_) => None,
+            Source::Kernel(pending) => {
+                let Some(info) = pending.read_signal()? else { return Ok(None) };
+                let signal = Signal::try_from(info.ssi_signo as i32)?;
+                // A terminal signals its whole foreground group, but tells only its leader of a hang-up.
+                let is_leader = || nix::unistd::getsid(None) == Ok(Pid::this());
+                let reached_it =
+                    info.ssi_code == libc::SI_KERNEL && !(signal == SIGHUP && is_leader());
+                Some((signal, (!reached_it).then_some(info.ssi_pid)))
+            }
+        })
     }
 
     /// Passes what is pending on to `program`, if that is still running.
     pub fn forward(&self, program: Option<Task>) -> io::Result<Option<Stop>> {
         let mut stop = None;
-        while let Some(info) = self.pending.read_signal()? {
-            let signal = Signal::try_from(info.ssi_signo as i32)?;
-            // A terminal signals its whole foreground group, but tells only its leader of a hang-up.
-            let is_leader = || nix::unistd::getsid(None) == Ok(Pid::this());
-            let reached_it = info.ssi_code == libc::SI_KERNEL && !(signal == SIGHUP && is_leader());
+        while let Some((signal, sender)) = self.next()? {
             match program {
                 None if ENDING.contains(&signal) => stop = Some(Stop),
-                Some(task) if !reached_it && info.ssi_pid != task => {
+                Some(task) if sender.is_some_and(|sender| sender != task) => {
                     // It may have become somebody whom tb cannot signal, as without tb.
                     let _ = kill(pid(task), signal);
                 }
@@ -101,6 +153,9 @@ impl Signals {
 
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.pending.as_fd()
+        match &self.pending {
+            Source::Kernel(pending) => pending.as_fd(),
+            Source::Relay(relay) => relay.as_fd(),
+        }
     }
 }

@@ -15,6 +15,7 @@ use tb_policy::{Syscall, filter::NATIVE_ARCHITECTURE};
 
 use crate::{
     Child, Launch, LaunchError, Signals, Status,
+    interrupted::ERESTARTNOINTR,
     listener::{Listener, Request},
     proc::{self, pid},
     tracer::{Stopped, Tracer},
@@ -73,6 +74,11 @@ pub enum Verdict {
     Kill,
 }
 
+impl Verdict {
+    /// The task stops, [`Observer::paused`] is told, and the call is made again.
+    pub const PAUSE: Self = Self::Fail(ERESTARTNOINTR as i32);
+}
+
 /// Whoever the supervisor works for.
 pub trait Observer {
     /// The filter sent a call to the listener. Its result will not be known.
@@ -87,6 +93,9 @@ pub trait Observer {
     fn intercepted_launch(&mut self, call: &Call) -> Verdict {
         self.intercepted(call)
     }
+
+    /// A task that got [`Verdict::PAUSE`] has stopped, so its registers can be read.
+    fn paused(&mut self, _task: Task) {}
 
     /// A call stopped for the tracer, so [`Self::returned`] follows if it returns.
     fn entered(&mut self, _call: &Call) {}
@@ -231,12 +240,17 @@ impl<'a> Supervisor<'a> {
         let is_launch = |child: &Child| {
             call.syscall.number() == libc::SYS_execve as u32 && child.claims_exec(call.task)
         };
-        let verdict = match self.tracer.heard(call) {
+        let mut verdict = match self.tracer.heard(call) {
             _ if self.was_killed => Verdict::Kill,
             false => observer.intercepted_again(call),
             true if self.child.as_ref().is_some_and(is_launch) => observer.intercepted_launch(call),
             true => observer.intercepted(call),
         };
+        while matches!(verdict, Verdict::Fail(errno) if i64::from(errno) == ERESTARTNOINTR)
+            && !self.tracer.pause(call.task)
+        {
+            verdict = observer.intercepted(call);
+        }
         if let Verdict::Kill = verdict {
             listener.kill(request);
             self.was_killed = true;

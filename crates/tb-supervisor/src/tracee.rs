@@ -4,6 +4,7 @@
 use std::{mem::MaybeUninit, ptr};
 
 use nix::errno::Errno;
+use tb_policy::Syscall;
 
 use crate::{Call, Task, proc::pid};
 
@@ -95,4 +96,25 @@ impl Registers {
         self.0.rax = -errno as u64;
         let _ = request(libc::PTRACE_SETREGS, task, 0, ptr::from_ref(&self.0) as usize);
     }
+}
+
+/// Of a task that is stopped in a call: the call, and then the instruction, stack and frame pointers
+/// and the first argument. `None` in a 32-bit program.
+pub fn frame_registers(task: Task) -> Option<(Syscall, [u64; 4])> {
+    const NATIVE_CODE_SEGMENT: u64 = 0x33;
+    let Registers(all) = Registers::of(task).filter(|all| all.0.cs == NATIVE_CODE_SEGMENT)?;
+    Some((Syscall::from_wire(all.orig_rax as u32), [all.rip, all.rsp, all.rbp, all.rdi]))
+}
+
+/// Makes the call that a task is stopped on its way into fail, without running.
+pub fn refuse_entered(task: Task, errno: i32) {
+    if let Some(mut registers) = Registers::of(task) {
+        registers.0.orig_rax = u64::MAX;
+        registers.set_errno(task, errno.into());
+    }
+}
+
+/// Asks a task to stop, and says whether it will.
+pub(crate) fn interrupt(task: Task) -> bool {
+    request(libc::PTRACE_INTERRUPT, task, 0, 0).is_ok()
 }

@@ -21,6 +21,8 @@ struct State {
     is_in_call: bool,
     /// The tracer asked it to stop, which may have cut a call short.
     is_interrupted: bool,
+    /// The observer wants its registers.
+    is_pausing: bool,
     interruptions: Interruptions,
 }
 
@@ -86,6 +88,14 @@ impl Tracer {
         self.tasks.get_mut(&call.task).is_none_or(|state| {
             state.interruptions.letting_through(call, state.process);
             !state.is_stepped
+        })
+    }
+
+    /// Makes a task that waits for the listener stop when it has its answer, if it can.
+    pub(crate) fn pause(&mut self, task: Task) -> bool {
+        self.tasks.get_mut(&task).is_some_and(|state| {
+            state.is_pausing = tracee::interrupt(task);
+            state.is_pausing
         })
     }
 
@@ -169,6 +179,9 @@ impl Tracer {
     ) -> Stopped {
         if !self.tasks.contains_key(&task) {
             self.adopt(task, observer);
+        }
+        if self.tasks.get_mut(&task).is_some_and(|state| std::mem::take(&mut state.is_pausing)) {
+            observer.paused(task);
         }
         let mut signal = 0;
         match (status >> 16, libc::WSTOPSIG(status)) {

@@ -54,6 +54,7 @@ pub(crate) struct Reading {
     pub(crate) is_whole: bool,
     /// False if one of its numbers could not.
     pub(crate) has_values: bool,
+    pub(crate) stack: Option<tb_policy::evidence::Stack>,
 }
 
 struct Reader<'a, A> {
@@ -199,7 +200,14 @@ pub(crate) fn read(
         _ => Vec::new(),
     };
     let Reader { link_text, has_targets, has_values, .. } = reader;
-    Reading { operation, items, link_text, is_whole: has_targets && has_values, has_values }
+    Reading {
+        operation,
+        items,
+        link_text,
+        is_whole: has_targets && has_values,
+        has_values,
+        stack: None,
+    }
 }
 
 impl Reading {

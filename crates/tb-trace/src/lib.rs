@@ -15,11 +15,41 @@ mod tree;
 pub use tree::OUTPUTS;
 
 pub use running::AttachError;
-use tb_policy::event::Event;
+use tb_policy::{
+    event::Event,
+    filter::{ALLOW, Filter, Verdicts},
+};
+use tb_supervisor::{Call, Verdict};
+
+/// What a recorder does about the program that it launches.
+pub enum Stance<'a> {
+    /// Threadbox is not enforced, and io_uring gets ENOSYS unless it is allowed.
+    Learning { allow_io_uring: bool },
+    /// Nothing is added or lifted. A recorder that takes the one seccomp listener asks this about
+    /// each call, in the place of Threadbox's own supervisor.
+    Watching(&'a mut dyn FnMut(&Call) -> Verdict),
+}
+
+impl Stance<'_> {
+    /// For a recorder that has no listener.
+    fn filter(&self) -> Option<Filter> {
+        let &Self::Learning { allow_io_uring } = self else { return None };
+        Some(Verdicts::for_recording(ALLOW, allow_io_uring).compile())
+    }
+
+    fn allows_io_uring(&self) -> bool {
+        !matches!(self, Self::Learning { allow_io_uring: false })
+    }
+}
 
 /// Where a source's events go.
 pub trait Sink {
     fn event(&mut self, event: Event);
+
+    /// Whether repeats should be counted as they go, and not only when their thread ends.
+    fn is_live(&self) -> bool {
+        false
+    }
 
     /// A live source has nothing more for now.
     fn idle(&mut self) {}

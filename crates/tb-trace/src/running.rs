@@ -1,16 +1,19 @@
 //! A tree of processes that is already running.
 
 use std::{
+    ffi::OsStr,
     fs, io,
-    os::unix::fs::MetadataExt,
+    ops::Range,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use tb_policy::{
     Variables,
-    event::{Event, Object, Origin},
+    event::{Object, Origin},
 };
+use tb_stack::Space;
 use tb_supervisor::{
     Task,
     proc::{self, TaskStatus},
@@ -69,6 +72,38 @@ pub(crate) fn executable(task: Task) -> io::Result<PathBuf> {
     linked_file(&format!("/proc/{task}/exe"))
 }
 
+/// A file that a task has mapped.
+pub(crate) struct Mapped {
+    pub(crate) path: PathBuf,
+    pub(crate) addresses: Range<u64>,
+    offset: u64,
+    is_code: bool,
+}
+
+pub(crate) fn mappings(task: Task) -> Vec<Mapped> {
+    let maps = fs::read(format!("/proc/{task}/maps")).unwrap_or_default();
+    let parse = |line: &[u8]| {
+        let (fields, name) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
+        let mut fields = str::from_utf8(fields).ok()?.split([' ', '-']);
+        let number = |digits: Option<&str>| u64::from_str_radix(digits?, 16).ok();
+        let addresses = number(fields.next())?..number(fields.next())?;
+        let mut rest = line.split(|&byte| byte == b' ').skip(1);
+        let is_code = rest.next()?.contains(&b'x');
+        let offset = number(str::from_utf8(rest.next()?).ok())?;
+        Some(Mapped { path: OsStr::from_bytes(name).into(), addresses, offset, is_code })
+    };
+    maps.split(|&byte| byte == b'\n').filter_map(parse).collect()
+}
+
+pub(crate) fn space(task: Task) -> Space {
+    let mut space = Space::default();
+    for Mapped { path, addresses, offset, .. } in mappings(task).into_iter().filter(|it| it.is_code)
+    {
+        space.map(&path, addresses, offset);
+    }
+    space
+}
+
 /// The process that has a thread `task`, after telling the sink where it runs.
 pub(crate) fn begin(task: Task, tree: &mut Tree) -> Result<Task, AttachError> {
     let status = TaskStatus::of(task);
@@ -81,7 +116,7 @@ pub(crate) fn begin(task: Task, tree: &mut Tree) -> Result<Task, AttachError> {
     executable(process).map_err(|_| AttachError::NoSuchProcess(task))?;
     let owner = nix::unistd::User::from_uid(fs::metadata(format!("/proc/{process}"))?.uid().into());
     let home = owner.ok().flatten().and_then(|owner| owner.dir.canonicalize().ok());
-    tree.sink.event(Event::Began(Variables { home, cwd: Some(cwd) }));
+    tree.began(Variables { home, cwd: Some(cwd) });
     Ok(process)
 }
 

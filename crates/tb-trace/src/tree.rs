@@ -1,14 +1,16 @@
 //! Turns what happens to a source's tasks into the events of threads.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{cell::RefCell, collections::BTreeSet, hash::BuildHasher, path::PathBuf, rc::Rc};
 
 use foldhash::HashMap;
 use tb_abi::threadbox::Label;
 use tb_policy::{
-    Gap, Syscall,
+    Gap, Syscall, Variables,
     event::{Event, Operation, Origin, Outcome, Phase, SharedOperation, Tally, Target, ThreadId},
+    evidence::Stack,
     signature::Field,
 };
+use tb_stack::{Locator, Sample, Space};
 use tb_supervisor::Task;
 
 use crate::{
@@ -34,6 +36,27 @@ struct State {
     is_worker: bool,
     /// Repeats that have not been reported, for sources that see every call.
     repeats: HashMap<(ThreadId, Phase, Operation), Tally>,
+    space: SharedSpace,
+    /// Where it execs, or else where it was forked.
+    exec_stack: Option<Stack>,
+    /// Its program and its name, less any digits: what the threads of one row have in common.
+    role: [u64; 2],
+}
+
+/// Where a process has its code, if that is known.
+pub(crate) type SharedSpace = Rc<RefCell<Option<Space>>>;
+
+/// Those of a task in a call.
+pub(crate) struct Registers {
+    pub(crate) call: Syscall,
+    pub(crate) instruction: u64,
+    pub(crate) stack_pointer: u64,
+    pub(crate) frame_pointer: u64,
+    pub(crate) first_argument: u64,
+}
+
+fn hash(value: impl std::hash::Hash) -> u64 {
+    foldhash::fast::FixedState::default().hash_one(value)
 }
 
 pub(crate) struct Tree<'a> {
@@ -46,6 +69,7 @@ pub(crate) struct Tree<'a> {
     started: u32,
     position: u64,
     gaps: BTreeSet<Gap>,
+    locator: Locator,
 }
 
 impl<'a> Tree<'a> {
@@ -58,6 +82,7 @@ impl<'a> Tree<'a> {
             started: 0,
             position: 0,
             gaps: BTreeSet::new(),
+            locator: Locator::default(),
         }
     }
 
@@ -100,6 +125,50 @@ impl<'a> Tree<'a> {
         self.tasks.get(&task)?.thread
     }
 
+    pub(crate) fn began(&mut self, variables: Variables) {
+        self.locator.start_in(variables.cwd.clone());
+        self.sink.event(Event::Began(variables));
+    }
+
+    pub(crate) fn space(&self, task: Task) -> Option<&SharedSpace> {
+        Some(&self.tasks.get(&task)?.space)
+    }
+
+    pub(crate) fn role(&self, task: Task) -> u64 {
+        hash(self.tasks.get(&task).map(|state| state.role))
+    }
+
+    /// `memory` is a copy of the task's stack, and the address of its first byte.
+    pub(crate) fn locate(
+        &mut self,
+        task: Task,
+        registers: Registers,
+        memory: (&[u8], u64),
+    ) -> Option<Stack> {
+        let Registers { call, instruction, stack_pointer, frame_pointer, first_argument } =
+            registers;
+        // glibc keeps vfork's return address in a register, as the child may overwrite the stack.
+        let instruction = if call.native_name() == "vfork" { first_argument } else { instruction };
+        let sample = Sample { instruction, stack_pointer, frame_pointer, memory };
+        self.locator.locate(self.tasks.get(&task)?.space.borrow().as_ref()?, &sample)
+    }
+
+    pub(crate) fn located(&mut self, task: Task, mut operation: SharedOperation, stack: Stack) {
+        self.name_output(&mut operation);
+        if let Some(thread) = self.thread(task) {
+            self.sink.event(Event::Located { thread, operation, stack });
+        }
+    }
+
+    /// Keeps a stack for the task's next exec, unless it says less than the one that is kept.
+    pub(crate) fn may_exec_from(&mut self, task: Task, stack: Option<Stack>) {
+        let worth = |stack: &Option<Stack>| Some(stack.as_ref()?.site()?.source.is_some());
+        let Some(State { exec_stack: kept, .. }) = self.tasks.get_mut(&task) else { return };
+        if worth(&stack) >= worth(kept) {
+            *kept = stack;
+        }
+    }
+
     pub(crate) fn gap(&mut self, gap: Gap) {
         if self.gaps.insert(gap.clone()) {
             self.sink.event(Event::Gap(gap));
@@ -115,16 +184,37 @@ impl<'a> Tree<'a> {
 
     pub(crate) fn begin(&mut self, task: Task, origin: Origin) -> ThreadId {
         self.exited(task);
+        let role = match &origin {
+            Origin::Launch(program) | Origin::Exec(program) | Origin::Attach { program, .. } => {
+                [hash(program), 0]
+            }
+            _ => [0; 2],
+        };
         let thread = self.start(origin);
-        self.tasks.insert(task, State { thread: Some(thread), ..State::default() });
+        self.tasks.insert(task, State { thread: Some(thread), role, ..State::default() });
         thread
+    }
+
+    /// Begins a thread that runs the same program as the task `like`, which may be itself.
+    fn begin_like(
+        &mut self,
+        like: Task,
+        task: Task,
+        origin: fn(ThreadId) -> Origin,
+    ) -> Option<&mut State> {
+        let State { thread, space, role: [program, _], .. } = self.tasks.get(&like)?;
+        let (origin, role) = (origin((*thread)?), [*program, 1]);
+        let is_fork = matches!(origin, Origin::Fork(_));
+        let space = if is_fork { Rc::new(RefCell::clone(space)) } else { space.clone() };
+        self.begin(task, origin);
+        let state = self.tasks.get_mut(&task)?;
+        (state.space, state.role) = (space, role);
+        Some(state)
     }
 
     /// `origin` is [`Origin::Thread`] or [`Origin::Fork`].
     pub(crate) fn spawned(&mut self, parent: Task, task: Task, origin: fn(ThreadId) -> Origin) {
-        if let Some(parent) = self.thread(parent) {
-            self.begin(task, origin(parent));
-        }
+        self.begin_like(parent, task, origin);
     }
 
     pub(crate) fn worker_spawned(&mut self, parent: Task, task: Task) {
@@ -147,7 +237,11 @@ impl<'a> Tree<'a> {
         let origin = if let Some(thread) = self.thread(former) {
             let mut call = Operation::clone(exec);
             call.targets.truncate(2);
-            self.performed(thread, Phase::Program, call.into(), Tally::once(position));
+            let call = SharedOperation::from(call);
+            self.performed(thread, Phase::Program, call.clone(), Tally::once(position));
+            if let Some(stack) = self.tasks.get_mut(&former).and_then(|it| it.exec_stack.take()) {
+                self.located(former, call, stack);
+            }
             self.exited(former);
             Origin::Exec(program.clone())
         } else {
@@ -184,12 +278,13 @@ impl<'a> Tree<'a> {
         };
         state.label.0[word.part()] = part;
         let label = state.label.bytes().to_vec();
-        let Some(former) = state.thread.filter(|_| !word.continues() && !label.is_empty()) else {
+        if word.continues() || label.is_empty() {
             return;
-        };
+        }
         // What it did before is not the label's.
-        let thread = self.begin(task, Origin::Rename(former));
-        self.tasks.entry(task).and_modify(|state| state.is_labelled = true);
+        let Some(state) = self.begin_like(task, task, Origin::Rename) else { return };
+        (state.is_labelled, state.role[1]) = (true, hash(&label));
+        let Some(thread) = state.thread else { return };
         let (promises, complains) = (word.promises().0, word.complains());
         self.sink.event(Event::Labelled { thread, label, promises, complains });
     }
@@ -199,6 +294,7 @@ impl<'a> Tree<'a> {
             return;
         }
         let Some(mut state) = self.tasks.remove(&task) else { return };
+        state.role[1] = hash(name.iter().filter(|byte| !byte.is_ascii_digit()).collect::<Vec<_>>());
         if let Some(&known) = state.names.get(name) {
             state.thread = Some(known);
         } else if let Some(present) = state.thread {
@@ -223,6 +319,17 @@ impl<'a> Tree<'a> {
         threads
             .into_iter()
             .for_each(|thread| self.sink.event(Event::Ended { thread: ThreadId(thread) }));
+    }
+
+    /// Reports the repeats that have been counted so far.
+    pub(crate) fn report_repeats(&mut self) {
+        let all = self.tasks.values_mut().flat_map(|state| &mut state.repeats);
+        let repeated = all.filter(|(_, tally)| tally.count > 0).map(|(key, tally)| {
+            (key.clone(), std::mem::replace(tally, Tally { count: 0, ..*tally }))
+        });
+        for ((thread, phase, operation), tally) in repeated.collect::<Vec<_>>() {
+            self.performed(thread, phase, operation.into(), tally);
+        }
     }
 
     /// Ends the tasks that are left.
@@ -260,7 +367,7 @@ impl<'a> Tree<'a> {
         own: &[u32],
         resolver: &mut Resolver,
     ) {
-        let Reading { operation, items, link_text, is_whole, .. } = reading;
+        let Reading { operation, items, link_text, is_whole, stack, .. } = reading;
         if !is_whole && operation.succeeded() {
             self.gap(Gap::Unreadable(operation.call));
         }
@@ -268,7 +375,10 @@ impl<'a> Tree<'a> {
         let outcome = operation.outcome;
         for operation in [operation].into_iter().chain(items) {
             let operation = with_own_proc(&operation, own).unwrap_or(operation);
-            self.observe(task, phase, Operation { outcome, ..operation });
+            let operation = Operation { outcome, ..operation };
+            let located = stack.clone().map(|stack| (operation.clone().into(), stack));
+            self.observe(task, phase, operation);
+            located.into_iter().for_each(|(operation, stack)| self.located(task, operation, stack));
         }
     }
 

@@ -68,6 +68,7 @@ pub(super) fn enrol_family(
                 Err(error) => return Err(error.into()),
             }
             running::introduce_process(tree, process, parent, number);
+            tree.space(number(process)).map(|space| space.replace(Some(running::space(process))));
             for thread in existing {
                 if thread != process {
                     running::introduce_thread(tree, process, thread, number);

@@ -8,27 +8,31 @@ use tb_abi::{
     maps::{BUCKETS, DESCRIBED, Loss, Progress, Slot, WAYS, described_index},
     spec::CALL_INDEXES,
     threadbox::Word,
-    wire::{Declaration, Lifecycle, Sighting, kind},
+    wire::{Declaration, Lifecycle, Mapping, Sample, Sighting, kind},
 };
 use tb_policy::{
     Gap, Syscall,
-    event::{Operation, Origin, Outcome, Phase, SharedOperation, Tally, ThreadId},
+    event::{Operation, Origin, Outcome, Phase, SharedOperation, Tally, Target, ThreadId},
+    signature::Field,
 };
+use tb_stack::Space;
+use tb_supervisor::Task;
 
-use super::describe::Description;
+use super::{describe::Description, load::Slots};
 use crate::{
     arguments::Naming,
     resolve::{Resolver, with_own_proc},
-    tree::Tree,
+    tree::{Registers, Tree},
 };
-use tb_supervisor::Task;
 
 /// Whose repeats a slot counts.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Owner {
     key: u64,
-    first: u64,
+    first: u32,
+    /// How many of the slot's repeats have been reported.
+    reported: u32,
     thread: u32,
     /// An index into the operations, doubled, plus 1 in the loader phase.
     operation: u32,
@@ -50,6 +54,9 @@ pub(super) struct Decoder<'a> {
     described: Vec<[Known; 2]>,
     owners: Vec<Owner>,
     used_slots: Vec<u32>,
+    slots: Slots,
+    /// The operations that map code, by their hashes. They outlast `described`, as each is sent once.
+    code_maps: HashMap<u64, u32>,
     called: [bool; CALL_INDEXES],
     position: u64,
     has_lost_track: bool,
@@ -66,7 +73,7 @@ fn widen(known: u64, low: u32) -> u64 {
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn new(tree: Tree<'a>) -> Self {
+    pub(super) fn new(tree: Tree<'a>, slots: Slots) -> Self {
         Self {
             tree,
             resolver: Resolver::default(),
@@ -75,6 +82,8 @@ impl<'a> Decoder<'a> {
             described: bytemuck::zeroed_vec(DESCRIBED),
             owners: bytemuck::zeroed_vec(BUCKETS * WAYS),
             used_slots: Vec::new(),
+            slots,
+            code_maps: HashMap::default(),
             called: [false; CALL_INDEXES],
             position: 0,
             has_lost_track: false,
@@ -89,6 +98,9 @@ impl<'a> Decoder<'a> {
                     self.tree.named(thread, Naming::Declaration(Word(word as u32), label));
                 })
             }
+            // A stack that cannot be placed is no gap in the recording.
+            Some((kind::STACK, _)) => self.sample(record).or(Some(())),
+            Some((kind::MAPPING | kind::IMAGE, _)) => self.mapping(record).or(Some(())),
             _ => split(record).map(|(record, _)| self.lifecycle(record)),
         };
         self.has_lost_track |= decoded.is_none();
@@ -116,6 +128,54 @@ impl<'a> Decoder<'a> {
         self.operations.insert_full(operation.into()).0 as u32
     }
 
+    /// The index of an operation that has been described, as `task` did it.
+    fn operation_of(&mut self, task: Task, hash: u64) -> Option<u32> {
+        let known = self.described[described_index(hash)]
+            .into_iter()
+            .find(|known| { known.hash } == hash)?;
+        let own = self.pids.get(&task).map_or(&[][..], |pids| pids);
+        let changed = with_own_proc(&self.operations[known.operation as usize], own);
+        Some(changed.map_or(known.operation, |changed| self.intern(changed)))
+    }
+
+    fn sample(&mut self, record: &[u8]) -> Option<()> {
+        let (sample, bytes): (Sample, _) = split(record)?;
+        let Sample {
+            thread: task, instruction, stack_pointer, frame_pointer, first_argument, ..
+        } = sample;
+        let call = Syscall::from_wire(sample.call);
+        let registers =
+            Registers { call, instruction, stack_pointer, frame_pointer, first_argument };
+        let stack = self.tree.locate(task, registers, (bytes, sample.start));
+        if sample.child != 0 {
+            self.tree.may_exec_from(sample.child, stack);
+            return None;
+        }
+        let index = self.operation_of(task, sample.operation)?;
+        self.tree.located(task, self.operations[index as usize].clone(), stack?);
+        None
+    }
+
+    fn mapping(&mut self, record: &[u8]) -> Option<()> {
+        let (Mapping { kind, thread: task, operation, address, length, offset }, _) =
+            split(record)?;
+        let known = self.code_maps.get(&operation).copied();
+        let index = known.or_else(|| self.operation_of(task, operation))?;
+        let (operation, mut space) =
+            (&self.operations[index as usize], self.tree.space(task)?.borrow_mut());
+        let file = operation.files().next()?;
+        match (kind, operation.targets.get(2)) {
+            (kind::MAPPING, _) => {
+                space.as_mut()?.map(file, address..address.checked_add(length)?, offset)
+            }
+            (_, Some(Target::Path(loader, _))) => {
+                *space = Some(Space::of_program((file, address), Some((loader, offset))))
+            }
+            _ => *space = Some(Space::of_program((file, address), None)),
+        }
+        None
+    }
+
     fn sighting(&mut self, record: &[u8]) -> Option<()> {
         let (sighting, rest): (Sighting, _) = split(record)?;
         self.position = widen(self.position, sighting.position);
@@ -126,18 +186,14 @@ impl<'a> Decoder<'a> {
                 kind::EXEC => description.exec(&mut self.resolver),
                 _ => description.operation(&mut self.resolver),
             };
+            let maps_code = operation
+                .value(Field::Protection)
+                .is_some_and(|it| it as i32 & libc::PROT_EXEC != 0);
             let known = Known { hash: sighting.operation, operation: self.intern(operation) };
+            self.code_maps.extend(maps_code.then_some((known.hash, known.operation)));
             self.described[cached] = [known, self.described[cached][0]];
         }
-        let known = self.described[cached]
-            .into_iter()
-            .find(|known| { known.hash } == sighting.operation)?;
-
-        let own = self.pids.get(&sighting.thread).map_or(&[][..], |pids| pids);
-        let index = match with_own_proc(&self.operations[known.operation as usize], own) {
-            Some(changed) => self.intern(changed),
-            None => known.operation,
-        };
+        let index = self.operation_of(sighting.thread, sighting.operation)?;
         let operation = &self.operations[index as usize];
         self.called[operation.call.index()] = true;
         if sighting.kind == kind::EXEC {
@@ -147,11 +203,12 @@ impl<'a> Decoder<'a> {
 
         let owner = Owner {
             key: sighting.key,
-            first: self.position,
+            first: sighting.position,
+            reported: 0,
             thread: self.tree.thread(sighting.thread)?.0,
             operation: index * 2 + u32::from(sighting.kind == kind::LOADER_CALL),
         };
-        self.report(owner, Tally::once(owner.first));
+        self.report(owner, Tally::once(self.position));
         let former = std::mem::replace(self.owners.get_mut(sighting.slot as usize)?, owner);
         if former.key == 0 {
             self.used_slots.push(sighting.slot);
@@ -166,23 +223,29 @@ impl<'a> Decoder<'a> {
         self.tree.performed(ThreadId(owner.thread), phase, operation, tally);
     }
 
-    fn report_repeats(&mut self, owner: Owner, slot: Slot) {
-        if slot.key == owner.key && slot.repeats > 0 {
-            let last = widen(self.position, slot.last).max(owner.first);
-            self.report(owner, Tally { count: slot.repeats.into(), first: owner.first, last });
+    /// Returns how many of the owner's repeats have then been reported.
+    fn report_repeats(&mut self, owner: Owner, slot: Slot) -> u32 {
+        if slot.key != owner.key || slot.repeats <= owner.reported {
+            return owner.reported;
+        }
+        let [first, last] = [owner.first, slot.last].map(|low| widen(self.position, low));
+        let count = (slot.repeats - owner.reported).into();
+        self.report(owner, Tally { count, first, last: last.max(first) });
+        slot.repeats
+    }
+
+    /// Reports the repeats that the kernel holds.
+    pub(super) fn report_counts(&mut self) {
+        for used in 0..self.used_slots.len() {
+            let index = self.used_slots[used] as usize;
+            self.owners[index].reported =
+                self.report_repeats(self.owners[index], self.slots.get(index));
         }
     }
 
-    /// Reports the repeats that the kernel still holds, and what was lost.
-    pub(super) fn finish(
-        mut self,
-        progress: &Progress,
-        skipped_runs: u64,
-        slot: impl Fn(usize) -> Slot,
-    ) {
-        for index in std::mem::take(&mut self.used_slots) {
-            self.report_repeats(self.owners[index as usize], slot(index as usize));
-        }
+    /// Reports the last repeats, and what was lost.
+    pub(super) fn finish(mut self, progress: &Progress, skipped_runs: u64) {
+        self.report_counts();
         let causes = [
             (Loss::RingFull, Gap::BufferFull),
             (Loss::Unreadable, Gap::Unreadable(Syscall::from_wire(progress.spoiled_call))),

@@ -1,7 +1,12 @@
 //! Empties the kernel's ring, and watches for the end of the run. It has a thread of its own and
 //! does no decoding, so that a burst waits in memory and does not overflow the ring.
 
-use std::{io, os::fd::OwnedFd, sync::mpsc::SyncSender, time::Instant};
+use std::{
+    io,
+    os::fd::OwnedFd,
+    sync::mpsc::SyncSender,
+    time::{Duration, Instant},
+};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tb_abi::maps::Progress;
@@ -11,6 +16,7 @@ use super::load::Probes;
 
 /// How often the ring is read when nothing asks for it sooner.
 const POLL_MILLISECONDS: u8 = 20;
+const TICK: Duration = Duration::from_millis(250);
 const EXITED: u64 = 1;
 const BATCH_BYTES: usize = 64 * 1024;
 /// Up to 1 GiB may wait to be decoded.
@@ -19,6 +25,8 @@ pub(super) const MAX_BATCHES: usize = 16 * 1024;
 pub(super) enum Batch {
     Records(Records),
     Idle,
+    /// It is time for a live sink to get the counts.
+    Tick,
     Outlived(usize),
 }
 
@@ -59,6 +67,7 @@ pub(super) fn run(
     probes: &mut Probes,
     subject: &Subject,
     signals: &Signals,
+    is_live: bool,
     batches: &SyncSender<Batch>,
 ) -> io::Result<(Ending, Progress)> {
     // The ring must be read in time however busy the program keeps the machine.
@@ -77,7 +86,7 @@ pub(super) fn run(
         )?;
     }
 
-    let (mut status, mut notice_due) = (None, None);
+    let (mut status, mut notice_due, mut ticked) = (None, None, Instant::now());
     let (mut unended, mut is_busy) = (subject.processes.len(), false);
     loop {
         let mut running = subject.child.filter(|_| status.is_none());
@@ -103,6 +112,10 @@ pub(super) fn run(
         }
         if was_busy && !is_busy {
             send(Batch::Idle)?;
+        }
+        if is_live && ticked.elapsed() >= TICK {
+            ticked = Instant::now();
+            send(Batch::Tick)?;
         }
         if notice_due.take_if(|due| *due <= Instant::now()).is_some() {
             send(Batch::Outlived(left_running))?;

@@ -4,6 +4,7 @@ use std::{
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd},
     ptr,
+    sync::Arc,
 };
 
 use aya::{
@@ -28,7 +29,7 @@ pub(super) struct Probes {
     ebpf: Ebpf,
     btf: aya::Btf,
     shared: MmapRaw,
-    seen: MmapRaw,
+    pub(super) slots: Slots,
     pub(super) records: RingBuf<MapData>,
 }
 
@@ -78,7 +79,7 @@ impl Probes {
 
         let records = ebpf.take_map("RECORDS").expect("the probes define RECORDS");
         let records = RingBuf::try_from(records).map_err(Unavailable::refused)?;
-        Ok(Self { ebpf, btf, shared, seen, records })
+        Ok(Self { ebpf, btf, shared, slots: Slots(seen.into()), records })
     }
 
     /// Attaches the LSM hooks. Some kernels accept them and never call them, so they count as
@@ -153,10 +154,16 @@ impl Probes {
         // SAFETY: the mapping starts with a `Progress`, and any bytes are one.
         unsafe { self.shared.as_ptr().cast::<Progress>().read_volatile() }
     }
+}
 
-    pub(super) fn slot(&self, index: usize) -> Slot {
+/// Where the probes count repeats.
+#[derive(Clone)]
+pub(super) struct Slots(Arc<MmapRaw>);
+
+impl Slots {
+    pub(super) fn get(&self, index: usize) -> Slot {
         assert!(index < BUCKETS * WAYS);
         // SAFETY: the mapping holds that many slots, and any bytes are a `Slot`.
-        unsafe { self.seen.as_ptr().cast::<Slot>().add(index).read_volatile() }
+        unsafe { self.0.as_ptr().cast::<Slot>().add(index).read_volatile() }
     }
 }

@@ -13,10 +13,6 @@ use std::{error::Error, io, os::fd::AsFd, sync::mpsc};
 
 use bytemuck::Zeroable;
 use tb_abi::maps::Thread;
-use tb_policy::{
-    event::Event,
-    filter::{ALLOW, Verdicts},
-};
 use tb_supervisor::{
     Ending, Launch, LaunchError, Signals, Task, filter::install, open_pidfd, proc::TaskStatus,
 };
@@ -27,7 +23,7 @@ use self::{
     drain::{Batch, Subject},
     load::Probes,
 };
-use crate::{AttachError, Sink, running, tree::Tree};
+use crate::{AttachError, Sink, Stance, running, tree::Tree};
 
 /// Why eBPF cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -127,25 +123,27 @@ impl Recorder {
         mut self,
         launch: &Launch,
         signals: &Signals,
-        allow_io_uring: bool,
+        stance: &Stance,
         sink: &mut dyn Sink,
     ) -> Result<Ending, LaunchError> {
-        let filter = Verdicts::for_recording(ALLOW, allow_io_uring).compile();
+        let filter = stance.filter();
         // SAFETY: the closure only makes syscalls.
         let child = unsafe {
             launch.spawn(signals, || {
-                install(&filter).and_then(|()| launch.become_user()).map(|()| None)
+                filter
+                    .as_ref()
+                    .map_or(Ok(()), install)
+                    .and_then(|()| launch.become_user())
+                    .map(|()| None)
             })
         }?;
         let exit = open_pidfd(child.task).map_err(io::Error::from)?;
         self.probes.enrol(exit.as_fd(), &Thread::zeroed()).map_err(io::Error::from)?;
         child.release()?;
-        sink.event(Event::Began(launch.variables()));
-        let ending = self.follow(
-            &Subject { child: Some(&child), processes: vec![exit] },
-            signals,
-            Tree::of_launch(sink),
-        )?;
+        let mut tree = Tree::of_launch(sink);
+        tree.began(launch.variables());
+        let ending =
+            self.follow(&Subject { child: Some(&child), processes: vec![exit] }, signals, tree)?;
         child.check().map(|()| ending)
     }
 
@@ -170,23 +168,25 @@ impl Recorder {
     ) -> io::Result<Ending> {
         self.probes.settle();
         tree.sees_rings = self.has_hooks;
-        let mut decoder = Decoder::new(tree);
+        let is_live = tree.sink.is_live();
+        let mut decoder = Decoder::new(tree, self.probes.slots.clone());
         let (sender, batches) = mpsc::sync_channel(drain::MAX_BATCHES);
         let probes = &mut self.probes;
         let (ending, progress) = std::thread::scope(|scope| {
-            let drain = scope.spawn(move || drain::run(probes, subject, signals, &sender));
+            let drain = scope.spawn(move || drain::run(probes, subject, signals, is_live, &sender));
             for batch in batches {
                 match batch {
                     Batch::Records(records) => {
                         records.iter().for_each(|record| decoder.decode(record))
                     }
+                    Batch::Tick => decoder.report_counts(),
                     Batch::Idle => decoder.tree.sink.idle(),
                     Batch::Outlived(tasks) => decoder.tree.sink.outlived(tasks),
                 }
             }
             drain.join().expect("draining does not panic")
         })?;
-        decoder.finish(&progress, self.probes.skipped_runs(), |index| self.probes.slot(index));
+        decoder.finish(&progress, self.probes.skipped_runs());
         Ok(ending)
     }
 }

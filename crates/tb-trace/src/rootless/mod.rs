@@ -9,13 +9,11 @@ mod memory;
 mod observer;
 mod predict;
 mod sockets;
+mod stacks;
 mod start;
 
 use foldhash::HashSet;
-use tb_policy::{
-    event::Event,
-    filter::{ALLOW, NOTIFY, TRACE, Test, Verdicts},
-};
+use tb_policy::filter::{NOTIFY, TRACE, Test, Verdicts};
 use tb_supervisor::{
     Ending, Launch, LaunchError, Signals, Supervisor, Task, Tracing,
     filter::{install, install_with_listener},
@@ -23,9 +21,8 @@ use tb_supervisor::{
 };
 
 pub(crate) use self::inspect::observe_sleeping;
-use self::observer::Recorder;
-pub use self::{inspect::Inspector, predict::as_seen_by, start::Loader};
-use crate::{AttachError, Sink, running, tree::Tree};
+pub use self::{inspect::Inspector, observer::Recorder, predict::as_seen_by, start::Loader};
+use crate::{AttachError, Sink, Stance, running, tree::Tree};
 
 /// Calls whose results matter and cannot be foreseen.
 const TRACED: &str = "creat openat2 mkdir mkdirat mknod mknodat rmdir unlink unlinkat symlink symlinkat link \
@@ -84,25 +81,21 @@ fn verdicts(allow_io_uring: bool) -> Verdicts {
 pub fn record(
     launch: &Launch,
     signals: &Signals,
-    allow_io_uring: bool,
+    stance: Stance,
     sink: &mut dyn Sink,
 ) -> Result<Ending, LaunchError> {
-    let fallback = Verdicts::for_recording(ALLOW, allow_io_uring).compile();
-    let filter = verdicts(allow_io_uring).compile();
+    let (filter, fallback) = (verdicts(stance.allows_io_uring()).compile(), stance.filter());
     let prepare = || {
         // Becoming another user makes calls that would wait for the listener, which tb has yet to get.
         launch.become_user()?;
-        install_with_listener(&filter).map(Some).or_else(|_| install(&fallback).map(|()| None))
+        install_with_listener(&filter)
+            .map(Some)
+            .or_else(|_| fallback.as_ref().map_or(Ok(()), install).map(|()| None))
     };
     // SAFETY: `prepare` only makes syscalls.
     let supervisor = unsafe { Supervisor::launch(launch, signals, Tracing::Always, prepare) }?;
-    sink.event(Event::Began(launch.variables()));
-    let mut recorder = Recorder::new(Tree::of_launch(sink));
-    recorder.launched(
-        supervisor.launched().unwrap_or_default(),
-        launch.invoker.is_some(),
-        allow_io_uring,
-    );
+    let mut recorder = Recorder::of_launch(launch, Some(stance), sink);
+    recorder.launched(supervisor.launched().unwrap_or_default(), launch.invoker.is_some());
     let ending = supervisor.run(&mut recorder)?;
     recorder.finish();
     Ok(ending)
@@ -110,7 +103,7 @@ pub fn record(
 
 /// Records a running tree until it has exited or the user stops waiting.
 pub fn attach(task: Task, signals: &Signals, sink: &mut dyn Sink) -> Result<Ending, AttachError> {
-    let mut recorder = Recorder::new(Tree::new(sink));
+    let mut recorder = Recorder::new(Tree::new(sink), None);
     let root = running::begin(task, &mut recorder.tree)?;
     let mut supervisor = Supervisor::new(signals);
     let mut tried = HashSet::default();

@@ -3,6 +3,10 @@
 use std::{cell::RefCell, rc::Rc};
 
 use foldhash::{HashMap, HashSet};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use tb_abi::{
     spec::effect,
     threadbox::{OPTION, answer},
@@ -10,19 +14,25 @@ use tb_abi::{
 use tb_policy::{
     Gap,
     event::{Origin, Outcome, Phase},
+    filter::{TRACE, Verdicts},
     signature::{Field, Signature},
     text::escape,
 };
-use tb_supervisor::{Call, Entry, Observer, Task, Verdict, proc::TaskStatus};
+use tb_supervisor::{
+    Call, Entry, Launch, Observer, Task, Verdict, proc::TaskStatus, refuse_entered,
+};
 
 use super::{
     estranging_calls,
     memory::Live,
     predict::predict,
     sockets::Sockets,
+    stacks::{self, Allowances, Sampling},
     start::{Loader, is_denied_privileges},
+    verdicts,
 };
 use crate::{
+    Sink, Stance,
     arguments::{self, Naming, Reading},
     process::{Link, Process, socket},
     resolve::Resolver,
@@ -53,9 +63,11 @@ struct State {
     /// Its results cannot be foreseen.
     is_estranged: bool,
     makes_namespace: bool,
+    sampling: Sampling,
 }
 
-pub(super) struct Recorder<'a> {
+/// `'s` is the stance's lifetime.
+pub struct Recorder<'a, 's> {
     pub(super) tree: Tree<'a>,
     resolver: Resolver,
     sockets: Sockets,
@@ -63,7 +75,11 @@ pub(super) struct Recorder<'a> {
     /// Each [`State::closing`], with its process.
     closing: Vec<(Task, i32)>,
     estranging: HashSet<&'static str>,
-    refuses_io_uring: bool,
+    allowances: Allowances,
+    /// `None` where tb did not launch the program, or something else answers its calls.
+    stance: Option<Stance<'s>>,
+    /// Which calls stop for the tracer and never reach the listener.
+    routes: Verdicts,
 }
 
 impl State {
@@ -76,6 +92,7 @@ impl State {
             closing: None,
             is_estranged,
             makes_namespace: false,
+            sampling: Sampling::default(),
         }
     }
 
@@ -105,24 +122,23 @@ fn conflict(call: &Call) -> Option<Gap> {
     }
 }
 
-impl<'a> Recorder<'a> {
-    pub(super) fn new(tree: Tree<'a>) -> Self {
-        let (resolver, sockets, tasks, closing) = <_>::default();
-        Self {
-            tree,
-            resolver,
-            sockets,
-            tasks,
-            closing,
-            estranging: estranging_calls().collect(),
-            refuses_io_uring: false,
-        }
+impl<'a, 's> Recorder<'a, 's> {
+    pub(super) fn new(tree: Tree<'a>, stance: Option<Stance<'s>>) -> Self {
+        let (resolver, sockets, tasks, closing, allowances) = <_>::default();
+        let (estranging, routes) = (estranging_calls().collect(), verdicts(true));
+        Self { tree, resolver, sockets, tasks, closing, estranging, allowances, stance, routes }
     }
 
-    pub(super) fn launched(&mut self, task: Task, is_another_user: bool, allow_io_uring: bool) {
+    pub fn of_launch(launch: &Launch, stance: Option<Stance<'s>>, sink: &'a mut dyn Sink) -> Self {
+        let mut tree = Tree::of_launch(sink);
+        tree.began(launch.variables());
+        Self::new(tree, stance)
+    }
+
+    /// A task that `is_estranged` may be refused what tb is not, so each of its results is waited for.
+    pub fn launched(&mut self, task: Task, is_estranged: bool) {
         let process = Process { pids: [task; 2], ..Process::default() };
-        self.tasks.insert(task, State::new(Rc::new(process.into()), task, is_another_user));
-        self.refuses_io_uring = !allow_io_uring;
+        self.tasks.insert(task, State::new(Rc::new(process.into()), task, is_estranged));
     }
 
     /// Takes in a thread that was already running.
@@ -192,6 +208,31 @@ impl<'a> Recorder<'a> {
                 reading.operation.value(Field::Flags).unwrap_or(0) & NAMESPACES != 0;
         }
         Some((reading, state.phase(call)))
+    }
+
+    fn wants_stack(&mut self, task: Task, reading: &Reading, phase: Phase) -> bool {
+        let (tree, operation) = (&self.tree, &reading.operation);
+        if Signature::of(operation.call).effect == effect::MAP
+            && operation.value(Field::Protection).is_some_and(|it| it as i32 & libc::PROT_EXEC != 0)
+        {
+            // It is read again when it is next needed.
+            tree.space(task).map(|space| space.take());
+            return false;
+        }
+        phase == Phase::Program
+            && tree.thread(task).is_some()
+            && self.tasks.get_mut(&task).is_some_and(|state| {
+                state.sampling.wants(operation, || tree.role(task), &mut self.allowances)
+            })
+    }
+
+    /// Gives a reading the stack that was taken for it, if one was.
+    fn attach_stack(&mut self, task: Task, reading: &mut Reading) {
+        let state = self.tasks.get_mut(&task);
+        reading.stack = state.and_then(|state| state.sampling.claim(&reading.operation));
+        if Signature::of(reading.operation.call).effect == effect::EXEC {
+            self.tree.may_exec_from(task, reading.stack.clone());
+        }
     }
 
     /// The task that `caller` knows as `tid`.
@@ -277,7 +318,7 @@ impl<'a> Recorder<'a> {
         });
     }
 
-    pub(super) fn finish(mut self) {
+    pub fn finish(mut self) {
         for task in self.tasks.keys().copied().collect::<Vec<_>>() {
             self.settle(task);
         }
@@ -285,11 +326,21 @@ impl<'a> Recorder<'a> {
     }
 }
 
-impl Observer for Recorder<'_> {
+impl Observer for Recorder<'_, '_> {
     fn intercepted(&mut self, call: &Call) -> Verdict {
         let Some((mut reading, phase)) = self.begin(call) else { return Verdict::Continue };
-        let mut verdict = Verdict::Continue;
+        if self.wants_stack(call.task, &reading, phase) {
+            return Verdict::PAUSE;
+        }
+        self.attach_stack(call.task, &mut reading);
+        let verdict = self.intercepted_again(call);
         match Signature::of(call.syscall).effect {
+            _ if let Verdict::Fail(errno) = verdict => {
+                reading.operation.outcome = Outcome::Failed(errno as u16)
+            }
+            _ if let Verdict::Kill = verdict => {
+                reading.operation.outcome = Outcome::Failed(libc::EPERM as u16)
+            }
             effect::EXEC => {
                 self.defer(call.task, Pending::Exec(reading), phase);
                 return verdict;
@@ -299,10 +350,6 @@ impl Observer for Recorder<'_> {
             }
             // It can only have been given a ring from outside.
             effect::RING => self.tree.gap(Gap::RingUnseen),
-            _ if let Verdict::Fail(errno) = self.intercepted_again(call) => {
-                (verdict, reading.operation.outcome) =
-                    (Verdict::Fail(errno), Outcome::Failed(errno as u16));
-            }
             _ if reading.operation.targets.is_empty() => {}
             _ => predict(
                 &mut reading.operation,
@@ -321,17 +368,43 @@ impl Observer for Recorder<'_> {
     }
 
     fn intercepted_again(&mut self, call: &Call) -> Verdict {
-        match call.syscall.native_name() {
-            "io_uring_setup" if self.refuses_io_uring => Verdict::Fail(libc::ENOSYS),
-            "prctl" if call.arguments[0] as u32 == OPTION => Verdict::Fail(answer::LEARNING),
+        match (&mut self.stance, call.syscall.native_name()) {
+            (Some(Stance::Watching(judge)), _) => judge(call),
+            (Some(Stance::Learning { allow_io_uring: false }), "io_uring_setup") => {
+                Verdict::Fail(libc::ENOSYS)
+            }
+            (Some(_), "prctl") if call.arguments[0] as u32 == OPTION => {
+                Verdict::Fail(answer::LEARNING)
+            }
             _ => Verdict::Continue,
         }
     }
 
+    fn paused(&mut self, task: Task) {
+        let stack = stacks::take(&mut self.tree, task);
+        self.tasks.entry(task).and_modify(|state| state.sampling.taken(stack));
+    }
+
     fn entered(&mut self, call: &Call) {
-        if let Some((reading, phase)) = self.begin(call) {
-            self.defer(call.task, Pending::Traced(*call, reading), phase);
+        let Some((mut reading, phase)) = self.begin(call) else { return };
+        if self.wants_stack(call.task, &reading, phase) {
+            self.paused(call.task);
         }
+        self.attach_stack(call.task, &mut reading);
+        let is_traced = || self.routes.verdict(call.syscall, call.arguments) == TRACE;
+        match matches!(self.stance, Some(Stance::Watching(_))) && is_traced() {
+            false => {}
+            true => match self.intercepted_again(call) {
+                Verdict::Continue => {}
+                Verdict::Fail(errno) => refuse_entered(call.task, errno),
+                _ => {
+                    reading.operation.outcome = Outcome::Failed(libc::EPERM as u16);
+                    // A task that is killed while it is stopped here never makes the call.
+                    let _ = kill(Pid::from_raw(call.task as i32), Signal::SIGKILL);
+                }
+            },
+        }
+        self.defer(call.task, Pending::Traced(*call, reading), phase);
     }
 
     fn returned(&mut self, task: Task, result: i64) {
@@ -366,6 +439,11 @@ impl Observer for Recorder<'_> {
         };
         self.tasks.insert(task, State::new(process, tid, is_estranged));
         self.tree.spawned(parent, task, if is_thread { Origin::Thread } else { Origin::Fork });
+        // `posix_spawn` gives the child a stack that does not lead back to the caller.
+        if !is_thread && self.allowances.allows_birth(self.tree.role(parent)) {
+            let stack = stacks::take(&mut self.tree, parent);
+            self.tree.may_exec_from(task, stack);
+        }
     }
 
     fn executed(&mut self, task: Task, former: Task, entry: Entry) {
@@ -387,7 +465,7 @@ impl Observer for Recorder<'_> {
         let mut process = Process { descriptors: HashMap::default(), ..state.process.take() };
         process.start_program();
         (state.tid, state.loader) = (process.pids[0], Loader::of(task, &program, entry));
-        state.process = Rc::new(process.into());
+        (state.process, state.sampling) = (Rc::new(process.into()), Sampling::default());
         // A path in /proc is a link to the program, and no script.
         let script = asked_for.filter(|path| *path != program && !path.starts_with("/proc"));
         let files =
@@ -404,6 +482,10 @@ impl Observer for Recorder<'_> {
 
     fn tick(&mut self) {
         self.resolver.forget_directories();
+        self.allowances.renew_if_due();
+        if self.tree.sink.is_live() {
+            self.tree.report_repeats();
+        }
         self.tree.sink.idle();
     }
 

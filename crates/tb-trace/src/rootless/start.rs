@@ -2,7 +2,6 @@
 
 use std::{
     ffi::CString,
-    fs,
     ops::Range,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -11,6 +10,8 @@ use std::{
 use nix::unistd::{getegid, geteuid};
 use tb_abi::maps::is_called_by_loader;
 use tb_supervisor::{Call, Entry, Task, proc};
+
+use crate::running;
 
 /// What tells whether a program is still in its loader.
 pub struct Loader {
@@ -22,21 +23,13 @@ pub struct Loader {
 impl Loader {
     /// `None` for a program that starts in its own code.
     pub fn of(task: Task, program: &Path, entry: Entry) -> Option<Self> {
-        let maps = fs::read(format!("/proc/{task}/maps")).ok()?;
-        let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| {
-            let name = &line[line.iter().position(|&byte| byte == b'/')?..];
-            let (start, end) =
-                str::from_utf8(line.split(|&byte| byte == b' ').next()?).ok()?.split_once('-')?;
-            Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?, name))
-        });
-        let (_, loader) = mappings.clone().find(|(range, _)| range.contains(&entry.instruction))?;
+        let mappings = running::mappings(task);
+        let loader = &mappings.iter().find(|it| it.addresses.contains(&entry.instruction))?.path;
         // Only the executable and its loader are mapped yet.
-        let mut own = mappings.filter(|(_, name)| *name != loader).map(|(range, _)| range);
+        let mut own = mappings.iter().filter(|it| it.path != *loader).map(|it| &it.addresses);
         let first = own.next()?;
-        let executable = first.start..own.next_back().map_or(first.end, |last| last.end);
-        let path =
-            PathBuf::from(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(loader));
-        let path = crate::running::from_own_root(&format!("/proc/{task}"), path);
+        let executable = first.start..own.next_back().unwrap_or(first).end;
+        let path = running::from_own_root(&format!("/proc/{task}"), loader.clone());
         (path != program).then_some(Self { path, entry, executable })
     }
 
