@@ -35,13 +35,13 @@ fn roaming_work(learned: &Learned, path: &PathPattern, thread: &str) -> Option<&
 
 pub(crate) fn notes(learned: &Learned, ending: Ending) -> Vec<String> {
     let (mut notes, mut unnamed) = (Vec::new(), 0);
-    for ((path, thread), count) in &learned.thread_counts {
+    for ((path, thread), census) in &learned.census {
         match roaming_work(learned, path, thread) {
             Some(work) => notes.push(format!(
                 "{work} move between threads, so a thread's row means little.\n\
                  Use the per-program policy: `tb show --as seccomp`, or `--as pledge`."
             )),
-            None if thread.starts_with(UNNAMED) => unnamed += count,
+            None if thread.starts_with(UNNAMED) => unnamed += census.threads,
             None => {}
         }
     }
@@ -49,13 +49,14 @@ pub(crate) fn notes(learned: &Learned, ending: Ending) -> Vec<String> {
     notes.dedup();
 
     let was_launched = ending.status.is_some();
-    if was_launched && !learned.declared.is_empty() {
+    let declared = || learned.census.iter().filter_map(|(row, it)| Some((row, it.declared?)));
+    if was_launched && declared().next().is_some() {
         notes.push(
             "The program declared Threadbox promises. While tb learns, they are not enforced."
                 .to_owned(),
         );
     }
-    for ((path, label), declared) in &learned.declared {
+    for ((path, label), declared) in declared() {
         let used = learned.policy.programs.get(path).and_then(|program| program.threads.get(label));
         let beyond = joined(
             used.into_iter()

@@ -53,7 +53,7 @@ fn program_table(
 ) -> io::Result<()> {
     show::heading(out, path, program)?;
     let rows = program.threads.iter().map(|(name, thread)| {
-        let count = learned.thread_counts[&(path.clone(), name.clone())];
+        let count = learned.census[&(path.clone(), name.clone())].threads;
         let name = if count > 1 { format!("{name} ({count})") } else { name.clone() };
         [
             name,

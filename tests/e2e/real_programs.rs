@@ -15,7 +15,7 @@ use crate::support::{
 };
 
 /// Calls that come and go between identical runs: locks, memory, signals and sleeps.
-const TIMING_DEPENDENT: &str = "clock_nanosleep futex getrusage madvise mprotect munmap nanosleep restart_syscall rt_sigreturn sched_yield";
+const TIMING_DEPENDENT: &str = "clock_nanosleep exit futex getrusage madvise mprotect munmap nanosleep restart_syscall rt_sigreturn sched_yield";
 
 struct Case {
     /// A script that makes what the command needs.
@@ -296,7 +296,7 @@ cases! {
     static_binary: threaded("cp $BUILT/threads-static app", &["./app"], &[]);
     node: threaded("cp $SOURCES/server.js .", &["node", "server.js"], &["mremap", "threads.unnamed"]);
     // Its own threads read the cgroup's limits whenever those have gone stale.
-    java: threaded("javac -d . $SOURCES/Hello.java", &["java", "Hello"], &["exit", "sysinfo", "CompilerThre", "VM Thread"]);
+    java: threaded("javac -d . $SOURCES/Hello.java", &["java", "Hello"], &["sysinfo", "CompilerThre", "VM Thread"]);
     // The scheduler preempts with signals, and polls when it is idle.
     go: threaded("go build -o app $SOURCES/hello.go", &["./app"], &["getpid", "tgkill", "epoll_pwait", "threads.", "capsicum", "descriptors", "app\"]"]);
     redis: Case { client: Some(redis_client), ..threaded("", &["redis-server", "--bind", "127.0.0.1", "--port", "PORT"], &[]) };

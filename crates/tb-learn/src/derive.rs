@@ -16,7 +16,7 @@ use crate::{
     Observations,
     capsicum::Descriptors,
     network,
-    observations::{ProgramRecord, Seen, Sighted},
+    observations::{Census, ProgramRecord, Seen, Sighted},
     paths::{Move, Needs, allow_moves},
     pledge::{self, Need},
     runtime::{Behaviour, Runtime, is_left_out, is_on_unix_socket},
@@ -30,10 +30,8 @@ pub struct Learned {
     pub policy: Policy,
     /// Empty unless it is filled in from [`Observations::evidence`].
     pub evidence: Evidence,
-    /// How many threads each row of each program stands for.
-    pub thread_counts: BTreeMap<(PathPattern, String), usize>,
-    /// The promises that each labelled row declared.
-    pub declared: BTreeMap<(PathPattern, String), Promises>,
+    /// By program and row.
+    pub census: BTreeMap<(PathPattern, String), Census>,
     /// Where each program was when it ran.
     pub executables: BTreeMap<PathPattern, PathBuf>,
     /// The program asked for an io_uring and was told that there is none.
@@ -45,11 +43,10 @@ pub struct Learned {
 impl Learned {
     pub fn merge(&mut self, other: Self) {
         self.policy.merge(other.policy);
-        for (row, count) in other.thread_counts {
-            *self.thread_counts.entry(row).or_default() += count;
-        }
         self.evidence.merge(other.evidence);
-        self.declared.extend(other.declared);
+        for (row, theirs) in other.census {
+            self.census.entry(row).or_default().add(theirs);
+        }
         self.executables.extend(other.executables);
         self.was_refused_io_uring |= other.was_refused_io_uring;
         self.filters_itself |= other.filters_itself;
@@ -219,6 +216,16 @@ impl Observations {
         }
     }
 
+    fn census_by(&self, speller: &Speller) -> BTreeMap<(PathPattern, String), Census> {
+        let mut census = BTreeMap::<_, Census>::new();
+        for record in &self.programs {
+            for (name, row) in self.rows(record) {
+                census.entry((speller.program(&record.path), name)).or_default().add(row.census);
+            }
+        }
+        census
+    }
+
     pub fn learn(&mut self) -> Learned {
         self.settle_all();
         let (speller, chosen_ports) = (self.speller(), self.chooses_ports());
@@ -226,10 +233,7 @@ impl Observations {
             incomplete: self.gaps.iter().map(ToString::to_string).collect(),
             ..Policy::default()
         };
-        let (mut thread_counts, mut executables, mut moves) =
-            (BTreeMap::new(), BTreeMap::new(), Vec::new());
-
-        let mut declared = BTreeMap::new();
+        let (mut executables, mut moves) = (BTreeMap::new(), Vec::new());
         for record in &self.programs {
             let path = speller.program(&record.path);
             let mut builder = Builder {
@@ -245,13 +249,10 @@ impl Observations {
             };
             builder.add_loader(&record.loader);
             for (name, row) in self.rows(record) {
-                *thread_counts.entry((path.clone(), name.clone())).or_default() += row.threads;
-                declared
-                    .extend(row.declared.map(|promises| ((path.clone(), name.clone()), promises)));
                 builder.add_thread(
                     name,
                     &row.seen,
-                    row.has_first && row.threads == 1 && record.runs == 1,
+                    row.has_first && row.census.threads == 1 && record.runs == 1,
                 );
             }
             let (program, its_moves) = builder.finish();
@@ -268,8 +269,7 @@ impl Observations {
         Learned {
             policy,
             evidence: Evidence::default(),
-            thread_counts,
-            declared,
+            census: self.census_by(&speller),
             executables,
             was_refused_io_uring: self.all_operations().any(is_refused_io_uring),
             filters_itself: self.all_operations().any(installs_filter),

@@ -25,6 +25,6 @@ pub use cover::{Cover, Lack};
 pub use derive::Learned;
 pub use needs::Observation;
 pub use network::endpoint;
-pub use observations::{Observations, UNNAMED, thread_row};
+pub use observations::{Census, Observations, UNNAMED, thread_row};
 pub use runtime::{is_exempt, is_left_out, reads_limits};
 pub use start_up::remedy;

@@ -37,7 +37,12 @@ pub struct Observation<'a> {
     chosen_ports: bool,
 }
 
-impl Observation<'_> {
+impl<'a> Observation<'a> {
+    /// The same, had it been another operation.
+    pub fn with(self, operation: &'a Operation) -> Self {
+        Self { operation, ..self }
+    }
+
     /// Whether the loader or libc did it for itself.
     pub fn is_runtime(&self) -> bool {
         self.thread.is_none() || self.behaviour.is_some()

@@ -27,14 +27,31 @@ pub(crate) struct Sighted {
 
 pub(crate) type Seen = HashMap<SharedOperation, Sighted>;
 
+/// Who the threads of a row are.
+#[derive(Clone, Copy, Default)]
+pub struct Census {
+    pub threads: usize,
+    pub ended: usize,
+    /// Their Threadbox promises.
+    pub declared: Option<Promises>,
+    /// They declared them in complain mode.
+    pub complains: bool,
+}
+
+impl Census {
+    pub(crate) fn add(&mut self, other: Self) {
+        (self.threads, self.ended) = (self.threads + other.threads, self.ended + other.ended);
+        (self.declared, self.complains) = (other.declared.or(self.declared), self.complains || other.complains);
+    }
+}
+
 /// The threads of one program that go by one name.
 #[derive(Clone, Default)]
 pub(crate) struct Row {
     pub(crate) seen: Seen,
-    pub(crate) threads: usize,
+    pub(crate) census: Census,
     /// Whether a program's first thread is among them.
     pub(crate) has_first: bool,
-    pub(crate) declared: Option<Promises>,
 }
 
 #[derive(Clone, Default)]
@@ -110,18 +127,31 @@ pub fn thread_row(name: Option<&[u8]>, is_first: bool, is_forked: bool) -> Strin
 }
 
 impl Observations {
+    pub fn variables(&self) -> &Variables {
+        &self.variables
+    }
+
+    pub fn gaps(&self) -> &BTreeSet<Gap> {
+        &self.gaps
+    }
+
     /// Events about a thread that never started are ignored: their source has reported a gap.
     pub fn add(&mut self, event: Event) {
         match event {
             Event::Began(variables) => self.variables = variables,
             Event::Started { thread, origin } => drop(self.start(thread, origin)),
             Event::Named { thread, name } => drop(self.settle(thread, Some(&name))),
-            Event::Labelled { thread, label, promises, .. } => {
+            Event::Labelled { thread, label, promises, complains } => {
                 if let Some(row) = self.settle_as(thread, |_| escape(&label)) {
-                    row.declared = Some(Promises(promises));
+                    (row.census.declared, row.census.complains) = (Some(Promises(promises)), complains);
                 }
             }
-            Event::Ended { thread } => drop(self.settle(thread, None)),
+            Event::Ended { thread } => {
+                self.settle(thread, None);
+                if let Some(row) = self.threads.get(thread.0 as usize).and_then(|it| it.row) {
+                    self.rows[row as usize].census.ended += 1;
+                }
+            }
             Event::Gap(gap) => drop(self.gaps.insert(gap)),
             Event::Performed { thread, phase, operation, tally } => {
                 if operation.call.has_unread_arguments() {
@@ -214,7 +244,7 @@ impl Observations {
         record.row = Some(index);
 
         let row = &mut self.rows[index as usize];
-        row.threads += 1;
+        row.census.threads += 1;
         row.has_first |= record.is_first && !record.is_forked;
         let mut seen = self.nameless.remove(&thread).unwrap_or_default();
         if seen.len() > row.seen.len() {

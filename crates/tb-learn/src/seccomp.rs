@@ -24,6 +24,7 @@ const IMPLIED: &[(&str, &str, &str)] = &[
     ("ioctl(TCGETS) ioctl(TIOCGWINSZ) lseek", "fstat newfstatat statx ioctl", "streams are probed by what they are"),
     ("fcntl(F_GETFL)", "fcntl ioctl", "streams are probed by what they are"),
     ("fcntl(F_SETFL) ioctl(FIONBIO)", "epoll_ctl", "an event loop makes a stream that is a pipe non-blocking"),
+    ("epoll_pwait", "epoll_ctl", "Go polls only when its threads happen to be idle"),
     ("read", "copy_file_range sendfile splice", "copying falls back to it when a stream is of another kind"),
 ];
 
@@ -212,8 +213,9 @@ mod tests {
 
     #[test]
     fn no_program_gets_more_than_25_implied_calls() {
+        // Whatever starts a thread has mapped its stack.
         let every_condition =
-            "clone3(thread) clone3(process) rt_sigaction fstat fcntl(F_GETFD) epoll_ctl sendfile";
+            "mmap(data) clone3(thread) clone3(process) rt_sigaction fstat fcntl(F_GETFD) epoll_ctl sendfile";
         let implied = Plan::new(rules(every_condition).collect()).implied;
         assert!(
             IMPLIED.iter().all(|(.., reason)| implied.iter().any(|(_, given)| given == reason))

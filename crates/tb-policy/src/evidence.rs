@@ -8,7 +8,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Endpoint, PathPattern, Pledge, Promise, Right, Rule, grant::Grant};
+use crate::{Access, Endpoint, PathPattern, Pledge, Program, Promise, Right, Rule, Thread, grant::Grant};
 
 /// Its text is [escaped](crate::text::escape). Saved traces hold it by position.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -79,6 +79,27 @@ pub struct Needs {
     pub endpoint: Option<Endpoint>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rights: BTreeMap<String, BTreeSet<Right>>,
+}
+
+impl Needs {
+    /// The least that gives them to a thread, or to the loader.
+    pub fn grant(&self, thread: Option<&str>, is_runtime: bool) -> Program {
+        let mut program = Program { start_up_unseen: true, ..Program::default() };
+        let paths = if is_runtime { &mut program.runtime.paths } else { &mut program.paths };
+        for PathNeed { entry, access, .. } in &self.paths {
+            paths.entry(entry.clone()).or_default().insert(*access);
+        }
+        let syscalls = self.rule.into_iter().collect();
+        match thread {
+            Some(name) => {
+                let thread = Thread { threadbox: self.promises.clone(), syscalls };
+                program.threads.insert(name.to_owned(), thread);
+            }
+            None => program.runtime.syscalls = syscalls,
+        }
+        program.network.extend(self.endpoint.clone());
+        Program { pledge: self.pledges.clone(), descriptors: self.rights.clone(), ..program }
+    }
 }
 
 /// One distinct operation of one named thread.
