@@ -30,7 +30,7 @@ pub(crate) struct Collector {
 }
 
 /// A trace names every file that the program touched, so it is its owner's alone.
-fn open_private(path: &Path, invoker: Option<&Invoker>) -> io::Result<File> {
+pub(crate) fn open_private(path: &Path, invoker: Option<&Invoker>) -> io::Result<File> {
     let file =
         OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)?;
     if file.metadata()?.is_file() {

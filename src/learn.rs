@@ -60,7 +60,7 @@ fn save(run: &Policy, destination: &Destination, replace: bool) -> Result<Saved>
     }
 }
 
-fn is_same_file(first: &Path, second: &Path) -> bool {
+pub(crate) fn is_same_file(first: &Path, second: &Path) -> bool {
     let identity =
         |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
     first == second || (identity(first).is_some() && identity(first) == identity(second))

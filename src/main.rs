@@ -17,6 +17,7 @@ mod sources;
 mod store;
 mod summary;
 mod terminal;
+mod watch;
 mod why;
 
 use std::{io, process::ExitCode};
@@ -31,13 +32,14 @@ const FAILED_AROUND_PROGRAM: u8 = 125;
 const FAILED: u8 = 2;
 
 fn failure_code(command: Option<&str>) -> u8 {
-    if matches!(command, Some("learn" | "run")) { FAILED_AROUND_PROGRAM } else { FAILED }
+    if matches!(command, Some("learn" | "run" | "watch")) { FAILED_AROUND_PROGRAM } else { FAILED }
 }
 
 fn run(command: Command) -> anyhow::Result<u8> {
     match command {
         Command::Learn(arguments) => learn::run(arguments),
         Command::Show(arguments) => show::run(&arguments).map(|()| 0),
+        Command::Watch(arguments) => watch::run(arguments),
         Command::Why(arguments) => why::run(&arguments).map(|()| 0),
         Command::Doctor => doctor::run().map(|can_record| if can_record { 0 } else { FAILED }),
         Command::Run(arguments) => run::run(arguments),

@@ -47,6 +47,14 @@ pub(crate) fn read(path: &Path) -> Result<(Policy, String)> {
     Ok((parse(path, &text)?, text))
 }
 
+/// An empty file counts as none.
+pub(crate) fn read_if_any(path: &Path) -> Result<Option<Policy>> {
+    read_text(path)?
+        .filter(|text| !text.trim().is_empty())
+        .map(|text| parse(path, &text))
+        .transpose()
+}
+
 /// A policy that is fit to be enforced, and if `from_outside`, from before its programs start.
 pub(crate) fn read_usable(path: &Path, from_outside: bool) -> Result<(Policy, String)> {
     let (policy, text) = read(path)?;
@@ -151,6 +159,15 @@ impl Destination {
         let text = read_text(&self.resolved)?.unwrap_or_default();
         let policy = (!text.trim().is_empty()).then(|| parse(&self.name, &text)).transpose()?;
         Ok(Existing { policy, text })
+    }
+
+    /// Adds to what the file holds now, and returns what it then holds.
+    pub(crate) fn extend(&self, addition: &Policy) -> Result<Policy> {
+        let _lock = self.lock();
+        let Existing { policy, text } = self.read()?;
+        let mut policy = policy.unwrap_or_default();
+        policy.extend(addition.clone());
+        self.write(&policy, &[text]).map(|()| policy)
     }
 
     /// Writes `policy` with the comments of the `previous` texts.

@@ -30,7 +30,7 @@ pub(crate) enum Saved {
     Beside(PathBuf),
 }
 
-fn how_it_ended(status: Option<Status>) -> String {
+pub(crate) fn how_it_ended(status: Option<Status>) -> String {
     let Some(status) = status else { return "was recorded".to_owned() };
     match status {
         Status::Exited(code) => format!("exited with status {code}"),

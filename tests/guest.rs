@@ -115,6 +115,8 @@ fn alone_the_threadbox_lsm_enforces_every_promise() {
         });
     }
 
+    conformance::watching_lifts_nothing(&Scratch::new());
+
     let mut waiting = sample.start(&["do", "", "wait"]);
     support::wait_until("it has declared", || {
         lsm("status").stdout.contains(" 1 sandboxed thread,")

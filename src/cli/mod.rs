@@ -4,12 +4,13 @@ mod compare;
 mod export;
 mod recording;
 mod run;
+mod watch;
 
 use std::{ffi::OsString, path::PathBuf};
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
-pub(crate) use self::{compare::*, export::*, recording::*, run::*};
+pub(crate) use self::{compare::*, export::*, recording::*, run::*, watch::*};
 
 pub(crate) const DEFAULT_POLICY: &str = "tb.toml";
 
@@ -25,6 +26,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a program, record what it does, and write its policy
     Learn(Learn),
+    /// Show each thread's promises and violations, live
+    Watch(Watch),
     /// Print a policy, for a person or a program
     Show(Show),
     /// Say which thread, call and source line needed something

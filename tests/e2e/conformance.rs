@@ -139,3 +139,40 @@ impl Sample {
         assert_eq!(many.wait().unwrap().signal(), Some(nix::sys::signal::SIGKILL as i32));
     }
 }
+
+/// `tb watch` leaves Threadbox on, whoever enforces it, and lists what it kills or complains of.
+pub(crate) fn watching_lifts_nothing(scratch: &Scratch) {
+    let program = fixture("promises");
+    let watch = |arguments: &[&str]| {
+        let ran = scratch.tb(&[
+            &["watch", "--backend", scratch.1, "--json", "-o", "events", "--", &program],
+            arguments,
+        ]
+        .concat());
+        let lines = scratch.read("events");
+        let events =
+            lines.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+        let faults = events.filter_map(|event| {
+            Some(format!("{} {}", event["thread"].as_str()?, event["violation"].as_str()?))
+        });
+        (ran.code, faults.collect::<Vec<_>>())
+    };
+    for (held, operation) in [("rpath", "open_read"), ("threading", "thread_reads")] {
+        assert_eq!(watch(&["do", held, operation]), (0, Vec::new()), "{held}");
+    }
+    for (held, operation, lacking) in [
+        ("rpath", "ipv4", "net"),
+        ("threading", "ipv4", "net"),
+        ("threading", "open_read", "rpath"),
+    ] {
+        let (code, faults) = watch(&["do", held, operation]);
+        assert!(code > 128, "{held} {operation}: {code}");
+        assert_eq!(
+            faults.last(),
+            Some(&format!("worker killed: lacks {lacking}")),
+            "{held} {operation}"
+        );
+    }
+    let (code, faults) = watch(&["complain", "open_read"]);
+    assert!(code == 0 && faults.contains(&"worker complaint: rpath".to_owned()), "{faults:?}");
+}

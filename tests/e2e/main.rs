@@ -21,6 +21,7 @@ mod rootless;
 mod saved;
 mod studies;
 mod support;
+mod terminal;
 mod threadbox;
 mod watching;
 mod why;

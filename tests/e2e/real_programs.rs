@@ -41,7 +41,7 @@ const fn threaded(
     Case { unsteady: Some(unsteady), ..plain(prepare, command) }
 }
 
-fn exchange(port: u16, request: &str) -> String {
+pub(crate) fn exchange(port: u16, request: &str) -> String {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     stream.write_all(request.as_bytes()).unwrap();
     let mut reply = String::new();
@@ -75,7 +75,7 @@ struct Bench<'a> {
 }
 
 /// A port that nothing else in these tests asks the kernel for.
-fn free_port() -> u16 {
+pub(crate) fn free_port() -> u16 {
     static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(21000);
     let next = || NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     std::iter::repeat_with(next)

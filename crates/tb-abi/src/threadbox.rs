@@ -29,14 +29,21 @@ pub const LABEL_PART: usize = 24;
 pub const LABEL_PARTS: usize = 4;
 pub const MAX_LABEL: usize = LABEL_PART * LABEL_PARTS;
 
+/// What `tb watch` calls the library's supervisor, and a thread while it starts that.
+pub const MACHINERY: &str = "(threadbox library)";
+
 /// A declaration's second argument.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Word(pub u32);
 
 impl Word {
     const COMPLAIN: u32 = 1 << 8;
     const CONTINUES: u32 = 1 << 9;
     const PART: u32 = 10;
+    /// It declares nothing, and only asks who would answer.
+    pub const ASKING: Self = Self(Self::CONTINUES);
+    /// The same, and tells a recorder that what follows, up to the next word, starts a supervisor.
+    pub const SETTING_UP: Self = Self(Self::CONTINUES | 1 << 12);
 
     /// One that `continues` only carries a part of the label.
     pub const fn new(promises: Promises, complain: bool, part: usize, continues: bool) -> Self {

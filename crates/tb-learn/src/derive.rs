@@ -216,6 +216,12 @@ impl Observations {
         }
     }
 
+    /// By program and row.
+    pub fn census(&mut self) -> BTreeMap<(PathPattern, String), Census> {
+        self.settle_all();
+        self.census_by(&self.speller())
+    }
+
     fn census_by(&self, speller: &Speller) -> BTreeMap<(PathPattern, String), Census> {
         let mut census = BTreeMap::<_, Census>::new();
         for record in &self.programs {

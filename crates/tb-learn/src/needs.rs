@@ -1,10 +1,10 @@
 //! What each single observation needs of a policy, and the evidence that is kept of a run.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tb_abi::promise::Promises;
 use tb_policy::{
-    PathPattern, Promise, Rule,
-    event::{Operation, Tally},
+    PathPattern, Promise, Rule, Syscall,
+    event::{Descriptor, Operation, Outcome, Tally, Target},
     evidence::{Cause, Evidence, Needs, PathNeed, Stack},
 };
 
@@ -114,6 +114,26 @@ impl<'a> Observation<'a> {
     }
 }
 
+/// What is known of a call when it goes to sleep.
+type Entry<'a> = (Syscall, [u32; 3], [Option<&'a Descriptor>; 2]);
+
+fn entry(operation: &Operation) -> Entry<'_> {
+    (operation.call, operation.values, [0, 1].map(|index| operation.descriptor(index)))
+}
+
+/// Whether an operation says no more than its [`Entry`].
+fn is_asleep(operation: &Operation) -> bool {
+    let is_descriptor = |target: &Target| matches!(target, Target::None | Target::Descriptor(_));
+    operation.outcome == Outcome::Unknown && operation.targets.iter().all(is_descriptor)
+}
+
+/// A call that sleeps is seen then, and again when it returns. These are the ones that did.
+fn returned_sleepers(seen: &Seen) -> HashSet<Entry<'_>> {
+    let slept: HashSet<_> = operations(seen).filter(|it| is_asleep(it)).map(entry).collect();
+    let returned = operations(seen).filter(|it| it.outcome != Outcome::Unknown);
+    returned.map(entry).filter(|it| slept.contains(it)).collect()
+}
+
 impl Observations {
     /// Visits each program's loader and then its threads, and what each did in the order of the run.
     pub fn each(&mut self, mut visit: impl FnMut(Observation)) {
@@ -124,7 +144,11 @@ impl Observations {
                 (&speller.program(&record.path), Runtime::of(self.own_operations(record)));
             let mut visit_all = |thread: Option<&str>, seen: &Seen| {
                 let of_sockets = runtime.socket_behaviour(operations(seen));
-                let mut all: Vec<_> = seen.iter().collect();
+                let returned = returned_sleepers(seen);
+                let mut all: Vec<_> = seen
+                    .iter()
+                    .filter(|(it, _)| !is_asleep(it) || !returned.contains(&entry(it)))
+                    .collect();
                 all.sort_unstable_by_key(|(operation, it)| (it.tally.first, operation.call));
                 for (operation, it) in all.into_iter().filter(|(it, _)| !is_refused_io_uring(it)) {
                     let behaviour = match is_on_unix_socket(operation) {

@@ -41,7 +41,8 @@ pub struct Census {
 impl Census {
     pub(crate) fn add(&mut self, other: Self) {
         (self.threads, self.ended) = (self.threads + other.threads, self.ended + other.ended);
-        (self.declared, self.complains) = (other.declared.or(self.declared), self.complains || other.complains);
+        (self.declared, self.complains) =
+            (other.declared.or(self.declared), self.complains || other.complains);
     }
 }
 
@@ -131,6 +132,11 @@ impl Observations {
         &self.variables
     }
 
+    /// Forgets the rows of this name.
+    pub fn leave_out(&mut self, name: &str) {
+        self.programs.iter_mut().for_each(|program| program.rows.retain(|(own, _), _| own != name));
+    }
+
     pub fn gaps(&self) -> &BTreeSet<Gap> {
         &self.gaps
     }
@@ -143,7 +149,8 @@ impl Observations {
             Event::Named { thread, name } => drop(self.settle(thread, Some(&name))),
             Event::Labelled { thread, label, promises, complains } => {
                 if let Some(row) = self.settle_as(thread, |_| escape(&label)) {
-                    (row.census.declared, row.census.complains) = (Some(Promises(promises)), complains);
+                    (row.census.declared, row.census.complains) =
+                        (Some(Promises(promises)), complains);
                 }
             }
             Event::Ended { thread } => {

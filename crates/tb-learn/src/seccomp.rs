@@ -25,6 +25,7 @@ const IMPLIED: &[(&str, &str, &str)] = &[
     ("fcntl(F_GETFL)", "fcntl ioctl", "streams are probed by what they are"),
     ("fcntl(F_SETFL) ioctl(FIONBIO)", "epoll_ctl", "an event loop makes a stream that is a pipe non-blocking"),
     ("epoll_pwait", "epoll_ctl", "Go polls only when its threads happen to be idle"),
+    ("clock_nanosleep getrusage sysinfo", "clock_getres", "a JVM's own threads need it, depending on timing"),
     ("read", "copy_file_range sendfile splice", "copying falls back to it when a stream is of another kind"),
 ];
 
@@ -213,13 +214,13 @@ mod tests {
 
     #[test]
     fn no_program_gets_more_than_25_implied_calls() {
-        // Whatever starts a thread has mapped its stack.
-        let every_condition =
-            "mmap(data) clone3(thread) clone3(process) rt_sigaction fstat fcntl(F_GETFD) epoll_ctl sendfile";
-        let implied = Plan::new(rules(every_condition).collect()).implied;
-        assert!(
-            IMPLIED.iter().all(|(.., reason)| implied.iter().any(|(_, given)| given == reason))
-        );
-        assert!(implied.iter().map(|(rule, _)| rule.call).collect::<BTreeSet<_>>().len() <= 25);
+        // Whatever starts a thread has mapped its stack, and a JVM has done much more.
+        let any = "mmap(data) clone3(thread) clone3(process) rt_sigaction fstat fcntl(F_GETFD) epoll_ctl sendfile";
+        let jvm = format!("{any} clock_getres brk munmap rt_sigprocmask");
+        let [any, jvm] = [any, &jvm].map(|seen| Plan::new(rules(seen).collect()).implied);
+        assert!(IMPLIED.iter().all(|(.., reason)| jvm.iter().any(|(_, given)| given == reason)));
+        for implied in [any, jvm] {
+            assert!(implied.iter().map(|(rule, _)| rule.call).collect::<BTreeSet<_>>().len() <= 25);
+        }
     }
 }

@@ -59,7 +59,8 @@ impl Operation {
             })
         }));
         words.extend(self.through_ring.then(|| "through io_uring".to_owned()));
-        if let Outcome::Failed(errno) = self.outcome {
+        // Larger numbers are the answers to a Threadbox declaration, and the kernel's own.
+        if let Outcome::Failed(errno @ ..=Errno::LAST) = self.outcome {
             words.push(format!("({})", Errno(errno)));
         }
         words.join(" ")

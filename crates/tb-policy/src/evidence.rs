@@ -8,7 +8,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Endpoint, PathPattern, Pledge, Program, Promise, Right, Rule, Thread, grant::Grant};
+use crate::{
+    Access, Endpoint, PathPattern, Pledge, Program, Promise, Right, Rule, Thread, grant::Grant,
+};
 
 /// Its text is [escaped](crate::text::escape). Saved traces hold it by position.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -76,7 +76,7 @@ impl<'a> PathIndex<'a> {
             }) || self.paths.get(format!("{text}/*").as_str()).is_some_and(allows)
         };
         starred.any(|(pattern, held)| *pattern != path && allows(held) && pattern.covers(path))
-            || (wanted == Access::List && is_listed())
+            || (wanted <= Access::List && is_listed())
     }
 }
 

@@ -87,7 +87,7 @@ pub struct Errno(pub u16);
 
 impl Errno {
     /// Those above this are the kernel's own, and no program is meant to see them.
-    const LAST: u16 = libc::EHWPOISON as u16;
+    pub(crate) const LAST: u16 = libc::EHWPOISON as u16;
 
     fn name(self) -> Option<&'static str> {
         syscalls::Errno::new(self.0.into()).name()

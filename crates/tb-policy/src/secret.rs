@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::Variables;
+use crate::{PathPattern, Variables};
 
 const SYSTEM: &[&str] = &[
     "/boot",
@@ -41,6 +41,23 @@ const IN_HOME: &[&str] = &[
 ];
 
 impl Variables {
+    /// Each directory around `path` that takes in no secret, as a whole and the narrowest first.
+    pub fn trees_around(&self, path: &PathPattern) -> Vec<PathPattern> {
+        let text = path.as_str().trim_end_matches("/*");
+        let tops = text
+            .rmatch_indices('/')
+            .map(|(end, _)| &text[..end])
+            .filter(|top| !top.is_empty() && !top.contains('*'));
+        let is_harmless = |top: &&str| {
+            let directory =
+                self.expand(&PathPattern::from_spelling(*top)).and_then(|it| it.literal());
+            directory.is_some_and(|directory| self.secrets_around(&directory).next().is_none())
+        };
+        tops.take_while(is_harmless)
+            .map(|top| PathPattern::from_spelling(format!("{top}/*")))
+            .collect()
+    }
+
     /// The secrets that are in `path`, or that it is or is in.
     pub fn secrets_around(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
         let others = path.starts_with("/home").then(|| path.iter().take(3).collect::<PathBuf>());

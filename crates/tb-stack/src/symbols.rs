@@ -30,8 +30,19 @@ const FOREIGN_SOURCES: &[&str] = &[
     "/sysdeps/",
 ];
 /// How the functions of runtimes start, for builds that have no line tables.
-const FOREIGN_FUNCTIONS: &[&str] =
-    &["std::", "core::", "alloc::", "runtime.", "syscall.", "internal/", "os.", "net.", "_"];
+const FOREIGN_FUNCTIONS: &[&str] = &[
+    "std::",
+    "core::",
+    "alloc::",
+    "runtime.",
+    "syscall.",
+    "internal/",
+    "os.",
+    "net.",
+    "tb_threadbox::",
+    "threadbox::",
+    "_",
+];
 const SYSTEM_DIRECTORIES: &[&str] = &["/usr/lib", "/lib"];
 const SYSTEM_LIBRARIES: &[&str] = &["libc.so", "libc-", "ld-", "libstdc++", "libgcc_s", "libstd-"];
 /// A saved stack must fit in one frame of a trace, whatever its names.
@@ -81,7 +92,7 @@ impl Symbols {
                 _ => false,
             };
             let source = place.map(|(file, line)| {
-                let file: PathBuf = file.components().collect();
+                let file = file.canonicalize().unwrap_or_else(|_| file.components().collect());
                 let near = self.directory.as_ref().and_then(|top| file.strip_prefix(top).ok());
                 Source { file: text(near.unwrap_or(&file).as_os_str().as_encoded_bytes()), line }
             });

@@ -146,7 +146,7 @@ impl Declaration {
     }
 
     fn supervised_by(&self, filter: &tb_policy::filter::Verdicts) -> Result<Mechanism, Error> {
-        daemon::supervise(filter)?;
+        setting_up(|| daemon::supervise(filter))?;
         match self.send() {
             answer::SUPERVISOR => Ok(Mechanism::Supervisor),
             errno => Err(io::Error::from_raw_os_error(errno).into()),
@@ -156,14 +156,20 @@ impl Declaration {
 
 /// The errno with which a declaration would be answered. It declares nothing.
 pub fn who_answers() -> i32 {
-    call(Word::new(Promises::NONE, false, 0, true), [0; 3])
+    call(Word::ASKING, [0; 3])
+}
+
+/// Keeps `tb watch` from taking the library's own work for the program's.
+fn setting_up<T>(work: impl FnOnce() -> T) -> T {
+    call(Word::SETTING_UP, [0; 3]);
+    (work(), who_answers()).0
 }
 
 /// Gets the process ready for sandboxed threads. It is optional. Without the LSM it starts the
 /// supervisor, which is a fork, and so costs least while the process is small. The supervisor can
 /// report a violation that is made with every signal blocked, as starting a process is.
 pub fn sandbox_ps() -> Result<(), Error> {
-    if who_answers() >= answer::LSM { Ok(()) } else { daemon::start().map(drop) }
+    if who_answers() >= answer::LSM { Ok(()) } else { setting_up(daemon::start).map(drop) }
 }
 
 /// Limits the calling thread, for good, to `promises`: words from `proc rpath wpath net id ipc

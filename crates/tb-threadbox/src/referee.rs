@@ -1,6 +1,6 @@
 //! Holds declared threads to their promises, for whoever has the seccomp listener.
 
-use std::{ffi::OsStr, fs::File, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::OsStr, fs::File, os::unix::ffi::OsStrExt, path::Path, sync::LazyLock};
 
 use foldhash::HashMap;
 use nix::time::{ClockId, clock_gettime};
@@ -9,13 +9,19 @@ use tb_abi::{
     threadbox::{Label, OPTION, Word, answer},
 };
 use tb_learn::threadbox::Demand;
-use tb_policy::event::Operation;
+use tb_policy::{
+    event::Operation,
+    filter::{NO_SUCH_CALL, NOTIFY, Verdicts},
+};
 use tb_supervisor::{
     Call, Task, Verdict,
     proc::{self, TaskStatus},
 };
 
-use crate::{filters::NSCD_SOCKET, notice::Notice};
+use crate::{
+    filters::{NSCD_SOCKET, supervised},
+    notice::Notice,
+};
 
 #[derive(Clone, Copy, Default)]
 struct Sandbox {
@@ -148,6 +154,18 @@ impl Referee {
                 self.execs.extend(process.map(|process| (process, call.task)));
             }
             _ => {}
+        }
+    }
+
+    /// As [`Self::rule`], for a listener that gets every call and so must do the filter's part too.
+    pub fn rule_on_any(&mut self, call: &Call) -> (Verdict, Option<Notice>) {
+        static FILTER: LazyLock<Verdicts> = LazyLock::new(|| supervised(Promises::NONE));
+        match FILTER.verdict(call.syscall, call.arguments) {
+            NOTIFY => self.rule(call),
+            NO_SUCH_CALL if self.threads.get(&call.task).is_some_and(|it| it.word.is_some()) => {
+                (Verdict::Fail(libc::ENOSYS), None)
+            }
+            _ => (Verdict::Continue, None),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeSet, hash::BuildHasher, path::PathBuf, rc::Rc};
 
 use foldhash::HashMap;
-use tb_abi::threadbox::Label;
+use tb_abi::threadbox::{Label, MACHINERY, Word};
 use tb_policy::{
     Gap, Syscall, Variables,
     event::{Event, Operation, Origin, Outcome, Phase, SharedOperation, Tally, Target, ThreadId},
@@ -32,6 +32,8 @@ struct State {
     label: Label,
     /// It goes by that label, whatever it is named from now on.
     is_labelled: bool,
+    /// It is the Threadbox library's, and if it was lent to that, then by this thread.
+    machinery: Option<Option<ThreadId>>,
     /// It only does work for `thread`, which is another task's.
     is_worker: bool,
     /// Repeats that have not been reported, for sources that see every call.
@@ -63,6 +65,8 @@ pub(crate) struct Tree<'a> {
     pub(crate) sink: &'a mut dyn Sink,
     /// Whether the source sees what an io_uring does.
     pub(crate) sees_rings: bool,
+    /// Whether Threadbox may start its supervisor, whose work then gets a row of its own.
+    pub(crate) sets_machinery_apart: bool,
     /// The files behind the launched program's stdout and stderr.
     outputs: Vec<PathBuf>,
     tasks: HashMap<Task, State>,
@@ -77,6 +81,7 @@ impl<'a> Tree<'a> {
         Self {
             sink,
             sees_rings: false,
+            sets_machinery_apart: false,
             outputs: Vec::new(),
             tasks: HashMap::default(),
             started: 0,
@@ -214,7 +219,33 @@ impl<'a> Tree<'a> {
 
     /// `origin` is [`Origin::Thread`] or [`Origin::Fork`].
     pub(crate) fn spawned(&mut self, parent: Task, task: Task, origin: fn(ThreadId) -> Origin) {
-        self.begin_like(parent, task, origin);
+        let is_machinery = self.tasks.get(&parent).is_some_and(|state| state.machinery.is_some());
+        if let Some(state) = self.begin_like(parent, task, origin).filter(|_| is_machinery) {
+            (state.machinery, state.is_labelled) = (Some(None), true);
+            let named = state.thread.map(|thread| Event::Named { thread, name: MACHINERY.into() });
+            named.into_iter().for_each(|event| self.sink.event(event));
+        }
+    }
+
+    /// Lends a task to the Threadbox library, or takes it back.
+    fn lend(&mut self, task: Task, is_lent: bool) -> Option<()> {
+        let State { thread, machinery, .. } = self.tasks.get(&task)?;
+        let (present, machinery) = ((*thread)?, *machinery);
+        let (thread, machinery) = match (machinery, is_lent) {
+            (None, true) => {
+                let thread = self.start(Origin::Rename(present));
+                self.sink.event(Event::Named { thread, name: MACHINERY.into() });
+                (thread, Some(Some(present)))
+            }
+            (Some(Some(owner)), false) => {
+                self.sink.event(Event::Ended { thread: present });
+                (owner, None)
+            }
+            _ => return None,
+        };
+        let state = self.tasks.get_mut(&task)?;
+        (state.thread, state.machinery) = (Some(thread), machinery);
+        None
     }
 
     pub(crate) fn worker_spawned(&mut self, parent: Task, task: Task) {
@@ -273,6 +304,7 @@ impl<'a> Tree<'a> {
             Naming::Name(whom, name) => return self.renamed(whom.unwrap_or(task), &name),
             Naming::Declaration(word, part) => (word, part),
         };
+        self.lend(task, self.sets_machinery_apart && word == Word::SETTING_UP);
         let Some(state) = self.tasks.get_mut(&task).filter(|state| !state.is_labelled) else {
             return;
         };

@@ -141,6 +141,7 @@ impl Recorder {
         self.probes.enrol(exit.as_fd(), &Thread::zeroed()).map_err(io::Error::from)?;
         child.release()?;
         let mut tree = Tree::of_launch(sink);
+        tree.sets_machinery_apart = matches!(stance, Stance::Watching(_));
         tree.began(launch.variables());
         let ending =
             self.follow(&Subject { child: Some(&child), processes: vec![exit] }, signals, tree)?;
