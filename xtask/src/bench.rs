@@ -183,6 +183,7 @@ impl Bench<'_> {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Part {
     Recording,
+    Watching,
     Enforcement,
     Threadbox,
 }
@@ -191,7 +192,8 @@ pub(crate) fn run(shell: &Shell, rounds: u32, only: Option<Part>) -> Result<()> 
     ensure!(setup::as_root(shell)?.is_none(), "the benchmark loads eBPF programs; run it as root");
     setup::packages(shell)?;
     cmd!(shell, "cargo build -q --locked --release").run()?;
-    let workloads = build_fixtures(shell)?.join("workloads").display().to_string();
+    let fixtures = build_fixtures(shell)?;
+    let workloads = fixtures.join("workloads").display().to_string();
     let wants = |part| only.is_none_or(|only| only == part);
     if wants(Part::Threadbox) {
         crate::bench_threadbox::run(shell, rounds)?;
@@ -204,6 +206,9 @@ pub(crate) fn run(shell: &Shell, rounds: u32, only: Option<Part>) -> Result<()> 
         bench.start_up()?;
         bench.logs(&workloads)?;
         bench.memory(&workloads)?;
+    }
+    if wants(Part::Watching) {
+        crate::bench_watch::run(shell, bench.tb, &fixtures)?;
     }
     if wants(Part::Enforcement) { bench.enforcement() } else { Ok(()) }
 }

@@ -1,6 +1,10 @@
 //! Runs a command under one of Debian's kernels, in QEMU, with the host's files shared read-only.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -51,7 +55,7 @@ pub(crate) fn kernel(shell: &Shell, series: &str) -> Result<PathBuf> {
     Ok(directory)
 }
 
-/// Returns what the guest printed.
+/// Passes on what the guest prints, and returns it.
 pub(crate) fn boot(
     shell: &Shell,
     series: &str,
@@ -73,18 +77,24 @@ pub(crate) fn boot(
     let append =
         format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off {kernel_options}");
     let share = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
-    let output = cmd!(
+    // With a host thread for each CPU, QEMU 7.2 can hang when the kernel patches its own code.
+    let mut qemu: Command = cmd!(
         shell,
-        "timeout 600 qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 2G -nic none -no-reboot -display none -serial stdio
-         -kernel {kernel}/vmlinuz -initrd initrd -append {append} -virtfs {share}"
+        "timeout 900 qemu-system-x86_64 -accel tcg,thread=single -cpu max -smp 2 -m 2G -nic none -no-reboot -display none
+         -serial stdio -kernel {kernel}/vmlinuz -initrd initrd -append {append} -virtfs {share}"
     )
-    .stdin("")
-    .ignore_status()
-    .read()?
-    .replace('\r', "");
+    .into();
+    let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let mut output = String::new();
+    for line in BufReader::new(qemu.stdout.take().context("no console")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).replace('\r', "") + "\n";
+        eprint!("{line}");
+        output += &line;
+    }
+    qemu.wait()?;
     ensure!(
         output.lines().any(|line| line == format!("{STATUS} 0")),
-        "the command failed on Linux {series}:\n{output}"
+        "the command failed on Linux {series}"
     );
     Ok(output)
 }
@@ -108,9 +118,7 @@ pub(crate) fn run(shell: &Shell, only: Option<&str>, command: Option<&str>) -> R
     setup::packages(shell)?;
     build_fixtures(shell)?;
     for series in SERIES.into_iter().filter(|series| only.is_none_or(|only| only == *series)) {
-        let show = |options, command: &str| {
-            boot(shell, series, options, command).map(|output| println!("{output}"))
-        };
+        let show = |options, command: &str| boot(shell, series, options, command).map(drop);
         if let Some(command) = command {
             show("", command)?;
         } else {

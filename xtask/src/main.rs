@@ -2,9 +2,12 @@
 
 mod bench;
 mod bench_threadbox;
+mod bench_watch;
 mod guest;
 mod probes;
+mod screenshot;
 mod setup;
+mod terminal;
 mod test;
 
 use std::path::{Path, PathBuf};
@@ -26,6 +29,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Make the README's picture of `tb watch`
+    Screenshot,
     /// Run the tests that need BPF LSM, or a shell command, in Debian's kernels under QEMU
     Guest {
         /// Only this kernel series
@@ -68,6 +73,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => test::run(&shell),
         Task::Setup => setup::everything(&shell),
+        Task::Screenshot => screenshot::run(&shell),
         Task::Probes { check } => probes::build(&shell, check),
         Task::Guest { kernel, command } => {
             guest::run(&shell, kernel.as_deref(), command.as_deref())

@@ -44,11 +44,11 @@ impl Canvas<'_, '_> {
         &mut self,
         pane: Pane,
         area: Rect,
-        (length, selected): (usize, Option<(usize, Style)>),
+        (length, selected): (usize, Option<Selection>),
         line: impl Fn(usize) -> Line<'static>,
     ) {
         let (height, first) = (usize::from(area.height), &mut self.scroll[pane as usize]);
-        if let Some((index, _)) = selected {
+        if let Some(Selection { index, .. }) = selected {
             *first = (*first).min(index).max((index + 1).saturating_sub(height));
         }
         *first = (*first).min(length.saturating_sub(height));
@@ -56,8 +56,8 @@ impl Canvas<'_, '_> {
         for (index, place) in (first..length).zip(area.rows()) {
             self.frame.render_widget(line(index), place);
             self.targets.push((place, Target::Item(pane, index)));
-            if let Some((_, style)) = selected.filter(|(chosen, _)| *chosen == index) {
-                self.frame.buffer_mut().set_style(place, style);
+            if let Some(Selection { style, width, .. }) = selected.filter(|it| it.index == index) {
+                self.frame.buffer_mut().set_style(Rect { x: place.x + 1, width, ..place }, style);
             }
         }
         if length > height {
@@ -78,9 +78,19 @@ impl Canvas<'_, '_> {
     }
 }
 
-/// How the selected line of a pane looks.
-fn selection(app: &App, pane: Pane) -> Style {
-    if app.focus == pane { SELECTED.fg(Color::Reset).not_dim() } else { BOLD }
+/// The selected line of a pane. Only its start is marked, so that the rest keeps its colours.
+#[derive(Clone, Copy)]
+struct Selection {
+    index: usize,
+    style: Style,
+    width: u16,
+}
+
+impl Selection {
+    fn new(app: &App, pane: Pane, index: usize, width: usize) -> Self {
+        let style = if app.focus == pane { SELECTED.not_dim() } else { BOLD };
+        Self { index, style, width: width as u16 }
+    }
 }
 
 pub(crate) fn screen(frame: &mut Frame, app: &mut App) {

@@ -7,7 +7,7 @@ use ratatui::{
 use tb_policy::Promise;
 
 use super::{
-    Canvas, selection,
+    Canvas, Selection,
     style::{self, *},
 };
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
 };
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-const CALLS: usize = 5;
+const CALLS: usize = 6;
 
 /// The widths of the name, of most promises, and of the activity.
 #[derive(Clone, Copy)]
@@ -99,11 +99,14 @@ pub(super) fn pane(canvas: &mut Canvas, app: &App, rows: &[&Row]) {
         Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(inner);
     let columns = Columns::new(inner.width.into());
     let promises = Promise::ALL.iter().map(|&promise| fitted(promise, columns.of(promise), DIM));
-    let names =
-        [fitted("", columns.0, DIM)].into_iter().chain(promises).chain([text("calls", DIM)]);
+    let names = [fitted("", columns.0, DIM)]
+        .into_iter()
+        .chain(promises)
+        .chain([text(format!("{:>CALLS$}", "calls"), DIM)]);
     canvas.frame.render_widget(Line::from_iter(names), heading);
 
-    let selected = (app.row_index(rows), selection(app, Pane::Threads));
+    let selected =
+        Selection::new(app, Pane::Threads, app.row_index(rows), columns.0.saturating_sub(2));
     canvas.list(Pane::Threads, body, (rows.len(), Some(selected)), |index| {
         line(rows[index], rows.get(index + 1).is_none_or(|next| next.key.1.is_none()), columns)
     });

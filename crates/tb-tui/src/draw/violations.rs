@@ -4,7 +4,7 @@ use ratatui::text::Line;
 use unicode_width::UnicodeWidthStr;
 
 use super::{
-    Canvas, selection,
+    Canvas, Selection,
     style::{self, *},
 };
 use crate::{
@@ -55,7 +55,7 @@ pub(super) fn pane(canvas: &mut Canvas, app: &App) {
     let faults = widest(width / 4, &|it| it.fault.to_string().width());
     let places =
         widest(if width < 100 { 14 } else { 24 }, &|it| place(it).map_or(0, |place| place.width()));
-    let selected = (app.violation_index(&violations), selection(app, Pane::Violations));
+    let selected = Selection::new(app, Pane::Violations, app.violation_index(&violations), names);
     canvas.list(Pane::Violations, inner, (violations.len(), Some(selected)), |index| {
         let violation = violations[index];
         let count = if violation.count > 1 {
@@ -64,7 +64,7 @@ pub(super) fn pane(canvas: &mut Canvas, app: &App) {
             String::new()
         };
         Line::from(vec![
-            text(if index == selected.0 { "›" } else { " " }, PLAIN),
+            text(if index == selected.index { "›" } else { " " }, PLAIN),
             fitted(who(violation), names, PLAIN),
             text("  ", PLAIN),
             fitted(&violation.fault, faults, VIOLATED),
