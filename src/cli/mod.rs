@@ -4,12 +4,13 @@ mod compare;
 mod export;
 mod recording;
 mod run;
+mod watch;
 
 use std::{ffi::OsString, path::PathBuf};
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
-pub(crate) use self::{compare::*, export::*, recording::*, run::*};
+pub(crate) use self::{compare::*, export::*, recording::*, run::*, watch::*};
 
 pub(crate) const DEFAULT_POLICY: &str = "tb.toml";
 
@@ -25,8 +26,12 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a program, record what it does, and write its policy
     Learn(Learn),
+    /// Show each thread's promises and violations, live
+    Watch(Watch),
     /// Print a policy, for a person or a program
     Show(Show),
+    /// Say which thread, call and source line needed something
+    Why(Why),
     /// Run a program under its policy
     Run(Run),
     /// Print a policy in another sandbox's format, or as code
@@ -114,6 +119,20 @@ pub(crate) enum Mechanism {
     Pledge,
     Capsicum,
     Threadbox,
+}
+
+#[derive(Args)]
+pub(crate) struct Why {
+    #[command(flatten)]
+    pub(crate) policy: PolicyOption,
+    /// A promise, a syscall, a Capsicum right, a path, or an address or `:PORT`
+    pub(crate) what: OsString,
+    /// Print every cause, with its callers
+    #[arg(short, long)]
+    pub(crate) all: bool,
+    /// Print the causes as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(Args)]

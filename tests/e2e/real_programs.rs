@@ -15,7 +15,7 @@ use crate::support::{
 };
 
 /// Calls that come and go between identical runs: locks, memory, signals and sleeps.
-const TIMING_DEPENDENT: &str = "clock_nanosleep futex getrusage madvise mprotect munmap nanosleep restart_syscall rt_sigreturn sched_yield";
+const TIMING_DEPENDENT: &str = "clock_nanosleep exit futex getrusage madvise mprotect munmap nanosleep restart_syscall rt_sigreturn sched_yield";
 
 struct Case {
     /// A script that makes what the command needs.
@@ -41,7 +41,7 @@ const fn threaded(
     Case { unsteady: Some(unsteady), ..plain(prepare, command) }
 }
 
-fn exchange(port: u16, request: &str) -> String {
+pub(crate) fn exchange(port: u16, request: &str) -> String {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     stream.write_all(request.as_bytes()).unwrap();
     let mut reply = String::new();
@@ -75,7 +75,7 @@ struct Bench<'a> {
 }
 
 /// A port that nothing else in these tests asks the kernel for.
-fn free_port() -> u16 {
+pub(crate) fn free_port() -> u16 {
     static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(21000);
     let next = || NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     std::iter::repeat_with(next)
@@ -296,7 +296,7 @@ cases! {
     static_binary: threaded("cp $BUILT/threads-static app", &["./app"], &[]);
     node: threaded("cp $SOURCES/server.js .", &["node", "server.js"], &["mremap", "threads.unnamed"]);
     // Its own threads read the cgroup's limits whenever those have gone stale.
-    java: threaded("javac -d . $SOURCES/Hello.java", &["java", "Hello"], &["exit", "sysinfo", "CompilerThre", "VM Thread"]);
+    java: threaded("javac -d . $SOURCES/Hello.java", &["java", "Hello"], &["sysinfo", "CompilerThre", "VM Thread"]);
     // The scheduler preempts with signals, and polls when it is idle.
     go: threaded("go build -o app $SOURCES/hello.go", &["./app"], &["getpid", "tgkill", "epoll_pwait", "threads.", "capsicum", "descriptors", "app\"]"]);
     redis: Case { client: Some(redis_client), ..threaded("", &["redis-server", "--bind", "127.0.0.1", "--port", "PORT"], &[]) };

@@ -93,7 +93,7 @@ impl<'a> PathIndex<'a> {
             }) || self.paths.get(format!("{text}/*").as_str()).is_some_and(allows)
         };
         self.starred.around(text).any(|(pattern, held)| *pattern != text && allows(held))
-            || (wanted == Access::List && is_listed())
+            || (wanted <= Access::List && is_listed())
     }
 }
 
