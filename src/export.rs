@@ -1,5 +1,7 @@
 //! `tb export`.
 
+mod into;
+
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
@@ -30,7 +32,7 @@ pub(crate) fn run(arguments: &Export) -> Result<u8> {
         "this format is binary; send it to a file: tb export bpf > filter.bpf"
     );
     let (policy, _) = store::read_usable(&arguments.policy.path, format.is_from_outside())?;
-    let export = tb_export::export(&Request {
+    let request = Request {
         policy: &policy,
         format,
         program: arguments.program.as_deref(),
@@ -42,7 +44,11 @@ pub(crate) fn run(arguments: &Export) -> Result<u8> {
         }),
         variables: &Invoker::variables(Invoker::find()?.as_ref()),
         look_up: &|path| path.metadata().ok().map(|metadata| metadata.is_dir()),
-    })?;
+    };
+    if !arguments.into.is_empty() {
+        return into::run(&request, &arguments.into, arguments.check);
+    }
+    let export = tb_export::export(&request)?;
     export.notes.iter().for_each(|note| say(format_args!("note: {note}")));
     io::stdout().write_all(&export.bytes)?;
     Ok(0)

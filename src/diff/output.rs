@@ -15,6 +15,7 @@ use tb_diff::{
 
 use crate::{
     cli::{Compared, ReportFormat, Reporting},
+    learn::is_same_file,
     terminal::shown,
 };
 
@@ -49,11 +50,8 @@ impl<'a> Output<'a> {
     pub(crate) fn new(reporting: &'a Reporting, inputs: &[&Path]) -> Result<Self> {
         let mut files = Vec::new();
         for (format, path) in &reporting.files {
-            let resolved = path.canonicalize().ok();
-            let is_input =
-                |input: &&Path| resolved.is_some() && input.canonicalize().ok() == resolved;
             ensure!(
-                !inputs.iter().any(is_input),
+                !inputs.iter().any(|input| is_same_file(path, input)),
                 "--report would overwrite {}; name another file",
                 shown(path)
             );

@@ -4,6 +4,7 @@ mod capsicum;
 mod code;
 mod containers;
 mod firecracker;
+pub mod into;
 mod landlock;
 mod pledge;
 mod seccomp;

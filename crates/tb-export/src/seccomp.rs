@@ -3,10 +3,12 @@
 use tb_learn::seccomp::Plan;
 use tb_policy::{
     Program, Syscall,
-    filter::{ALLOW, Test, fail},
+    filter::{ALLOW, KILL, Test, fail},
 };
 
-use crate::{Export, Language, NO_PATHS, Subject, code::number};
+use crate::{
+    Error, Export, Language, NO_PATHS, Request, Subject, choose, code::number, with_descendants,
+};
 
 /// A call, tests on it, its verdict, and what to say about it.
 type Row = (Syscall, Vec<Test>, u32, String);
@@ -82,7 +84,7 @@ fn rust(plan: &Plan) -> String {
 }
 
 /// `tree` is the program with those that it runs, which inherit the filter.
-pub(crate) fn code(mut subject: Subject, tree: &Program, language: Language) -> Export {
+fn plan(subject: &mut Subject, tree: &Program) -> Plan {
     let own = subject.program.own_rules();
     let runs_others = own.iter().any(|rule| rule.call.native_name().starts_with("execve"));
     if runs_others {
@@ -93,6 +95,33 @@ pub(crate) fn code(mut subject: Subject, tree: &Program, language: Language) -> 
         subject.note("32-bit calls are denied, although the program made some");
     }
     subject.note(NO_PATHS);
+    plan
+}
+
+/// C for the inside of a function, where no header can be included: the filter, compiled.
+pub(crate) fn statements(request: &Request) -> Result<Export, Error> {
+    let (name, program) = choose(request)?;
+    let mut subject = Subject { name, program: program.clone(), notes: Vec::new() };
+    let plan = plan(&mut subject, &with_descendants(request.policy, program));
+    let listed = rows(&plan, std::iter::empty()).into_iter();
+    let listed: String = listed.map(|(.., comment)| format!("// Allows {comment}.\n")).collect();
+    let mut verdicts = plan.verdicts(KILL);
+    verdicts.for_other_abis(KILL);
+    let filter = verdicts.compile().0;
+    let lines = filter.chunks(4).map(|chunk| {
+        let each = chunk
+            .iter()
+            .map(|it| format!("{{{:#04x}, {}, {}, {}}},", it.code, it.jt, it.jf, number(it.k)));
+        format!("        {}\n", each.collect::<Vec<_>>().join(" "))
+    });
+    let code = include_str!("templates/seccomp-statements.c")
+        .replace("        @FILTER@\n", &lines.collect::<String>());
+    let text = subject.heading("//") + &listed + &code;
+    Ok(subject.finish(text))
+}
+
+pub(crate) fn code(mut subject: Subject, tree: &Program, language: Language) -> Export {
+    let plan = plan(&mut subject, tree);
     let text =
         subject.heading("//") + &if language == Language::C { c(&plan) } else { rust(&plan) };
     subject.finish(text)
