@@ -7,9 +7,9 @@ use crate::support::{FIXTURE_SOURCES, Ran, Scratch, UNPRIVILEGED, run, succeed};
 /// What [`Ran`] has for a process that a signal ended.
 pub(crate) const KILLED: i32 = -1;
 
-fn built(variable: &str) -> String {
+pub(crate) fn built(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| {
-        panic!("`cargo xtask test` builds the Threadbox libraries, and sets {variable}")
+        panic!("`cargo xtask test` builds or installs this, and sets {variable}")
     })
 }
 
@@ -33,7 +33,7 @@ pub(crate) fn java(scratch: &Scratch, class: &str) -> Vec<String> {
 }
 
 /// Builds `source` into a program that depends on the crate, and returns its path.
-fn build_rust(name: &str, source: &str) -> String {
+pub(crate) fn build_rust(name: &str, source: &str) -> String {
     let (root, temporary) = (env!("CARGO_MANIFEST_DIR"), env!("CARGO_TARGET_TMPDIR"));
     let package = format!("{temporary}/dependents/{name}");
     fs::create_dir_all(format!("{package}/src")).unwrap();

@@ -35,13 +35,13 @@ fn assert_learned(scratch: &Scratch, rows: &[&str]) {
     }
 }
 
-struct Server {
+pub(crate) struct Server {
     process: Option<Child>,
     port: u16,
 }
 
 impl Server {
-    fn start(mut command: Command) -> Self {
+    pub(crate) fn start(mut command: Command) -> Self {
         let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
@@ -52,7 +52,7 @@ impl Server {
     }
 
     /// The body of the answer, if there is one.
-    fn ask(&self, request: &str, body: &str) -> Option<String> {
+    pub(crate) fn ask(&self, request: &str, body: &str) -> Option<String> {
         let mut stream = TcpStream::connect(("127.0.0.1", self.port)).ok()?;
         stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         let text = format!("{request} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
@@ -62,12 +62,12 @@ impl Server {
         Some(answer.split_once("\r\n\r\n")?.1.to_owned())
     }
 
-    fn stop(mut self) -> Ran {
+    pub(crate) fn stop(mut self) -> Ran {
         self.ask("POST /quit", "");
         self.process.take().unwrap().wait_with_output().unwrap().into()
     }
 
-    fn serves_ordinary_requests(&self) {
+    pub(crate) fn serves_ordinary_requests(&self) {
         assert_eq!(self.ask("GET /hello?name=ada", "").as_deref(), Some("hello, ada\n"));
         assert_eq!(self.ask("GET /hello", "").as_deref(), Some("hello, world\n"));
         assert_eq!(self.ask("GET /notes", "").as_deref(), Some("pear\napple\n"));

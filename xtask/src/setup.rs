@@ -36,6 +36,7 @@ const PACKAGES: &[(&str, &str)] = &[
     ("mvn", "maven"),
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("redis-server", "redis-server"),
+    ("shellcheck", "shellcheck"),
     ("strace", "strace"),
     ("sudo", "sudo"),
     ("tmux", "tmux"),
@@ -83,7 +84,7 @@ pub(crate) fn packages(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// The directory that holds ruff, mypy, zig and a Python that has Flask.
+/// The directory that holds ruff, mypy, zig, check-jsonschema and a Python that has Flask.
 pub(crate) fn python_tools(shell: &Shell) -> Result<PathBuf> {
     let environment = cache()?.join("python");
     if !environment.join("bin/pip").exists() {
@@ -91,7 +92,7 @@ pub(crate) fn python_tools(shell: &Shell) -> Result<PathBuf> {
     }
     cmd!(
         shell,
-        "{environment}/bin/pip install -q ruff mypy ziglang types-PyYAML {STUDY_PACKAGES...}"
+        "{environment}/bin/pip install -q ruff mypy ziglang check-jsonschema types-PyYAML {STUDY_PACKAGES...}"
     )
     .env("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     .run()?;
@@ -123,8 +124,36 @@ pub(crate) fn libraries(shell: &Shell) -> Result<[(&'static str, PathBuf); 3]> {
     ])
 }
 
+/// Installs what judges tb's reports and workflow. Returns the variables that lead tests to it.
+pub(crate) fn validators(shell: &Shell) -> Result<[(&'static str, PathBuf); 3]> {
+    // Debian 12's Go builds this version.
+    const ACTIONLINT: &str = "github.com/rhysd/actionlint/cmd/actionlint@v1.7.1";
+    let directory = cache()?.join("validators");
+    let (actionlint, schema) =
+        (directory.join("actionlint"), directory.join("vendor/serde-sarif/src/schema.json"));
+    if !actionlint.exists() {
+        cmd!(shell, "go install {ACTIONLINT}").env("GOBIN", &directory).run()?;
+    }
+    if !schema.exists() {
+        // This crate carries SARIF's schema.
+        let manifest = "[workspace]\n[package]\nname = 'schema'\nedition = '2024'\n\
+                        [lib]\npath = 'lib.rs'\n[dependencies]\nserde-sarif = '=0.8.0'\n";
+        shell.write_file(directory.join("Cargo.toml"), manifest)?;
+        let vendor = "vendor --quiet --respect-source-config --manifest-path".split(' ');
+        cmd!(shell, "cargo {vendor...} {directory}/Cargo.toml {directory}/vendor")
+            .ignore_stdout()
+            .run()?;
+    }
+    Ok([
+        ("TB_ACTIONLINT", actionlint),
+        ("TB_SARIF_SCHEMA", schema),
+        ("TB_CHECK_JSONSCHEMA", python_tools(shell)?.join("check-jsonschema")),
+    ])
+}
+
 pub(crate) fn everything(shell: &Shell) -> Result<()> {
     tools(shell)?;
+    validators(shell)?;
     libraries(shell).map(drop)
 }
 

@@ -22,6 +22,7 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     let mut tests =
         cmd!(shell, "env --default-signal cargo test --locked --workspace --no-fail-fast")
             .env("TB_ZIG", python.join("python-zig"))
+            .envs(setup::validators(shell)?)
             .envs(setup::libraries(shell)?);
     if let Some(sudo) = setup::as_root(shell)? {
         // Loading eBPF needs root. Building does not.

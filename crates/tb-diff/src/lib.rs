@@ -13,7 +13,7 @@ mod run;
 mod seccomp;
 
 use tb_learn::Observations;
-use tb_policy::{Policy, evidence::Evidence};
+use tb_policy::{Policy, Variables, evidence::Evidence};
 
 use self::{compare::Comparison, pairing::Pairing, run::Run};
 pub use self::{
@@ -55,7 +55,7 @@ pub fn compare(
 ) -> Result<Vec<Finding>, Error> {
     let drafts = match (old, new) {
         (Side::Policy(old), Side::Policy(new)) => {
-            let pairing = Pairing::new(old, new);
+            let pairing = Pairing::new(old, new, &Variables::default());
             Comparison { old, new, pairing: &pairing, options, is_run: false }.drafts()
         }
         _ => seccomp::drafts(old, new, options)?,
@@ -74,7 +74,7 @@ pub fn check_run(
     let Side::Policy(old) = old else {
         return compare(old, Side::Policy(learned), &observations.evidence(), options);
     };
-    let pairing = Pairing::new(old, learned);
+    let pairing = Pairing::new(old, learned, observations.variables());
     let Run { needs, evidence } = Run::new(old, &pairing, observations, learned);
     let drafts = Comparison { old, new: &needs, pairing: &pairing, options, is_run: true }.drafts();
     Ok(finding::finish(drafts, &evidence, options))

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use tb_learn::seccomp::Plan;
-use tb_policy::{PathPattern, Policy, Program, Promise, Rule};
+use tb_policy::{PathPattern, Policy, Program, Promise, Rule, Variables};
 
 #[derive(Clone, Default)]
 pub(crate) struct Partner<'a> {
@@ -59,13 +59,17 @@ fn renamed<'a>(old: &'a Program, new: &'a Program) -> Vec<(&'a str, &'a str)> {
 }
 
 impl<'a> Pairing<'a> {
-    pub(crate) fn new(old: &'a Policy, new: &'a Policy) -> Self {
+    /// `variables` are those of the run behind `new`, which may spell the same file otherwise.
+    pub(crate) fn new(old: &'a Policy, new: &'a Policy, variables: &Variables) -> Self {
+        let places: BTreeMap<_, _> =
+            old.programs.keys().filter_map(|it| Some((variables.expand(it)?, it))).collect();
         let unpaired = |policy: &'a Policy| {
             policy.programs.keys().map(|it| (it, Partner::default())).collect()
         };
         let mut pairing = Self { of_old: unpaired(old), of_new: unpaired(new) };
         for (path, program) in &new.programs {
-            let known = old.program_for(path).map(|(known, _)| known);
+            let same_file = || places.get(&variables.expand(path)?).copied();
+            let known = old.program_for(path).map(|(known, _)| known).or_else(same_file);
             let Some(before) = known.or_else(|| rebuilt(old, new, path)) else { continue };
             let threads = renamed(&old.programs[before], program);
             let backwards = threads.iter().map(|&(was, is)| (is, was)).collect();
