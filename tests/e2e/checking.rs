@@ -92,7 +92,11 @@ fn under_load(check: impl Fn()) {
     std::thread::scope(|scope| {
         let _stop = Stop(&is_over);
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_over.load(Ordering::Relaxed) {});
+            scope.spawn(|| {
+                while !is_over.load(Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         (0..runs).for_each(|_| check());
     });
@@ -168,6 +172,15 @@ fn files_that_a_run_would_fold_are_judged_one_by_one() {
     let widened = scratch.read("tb.toml").replacen("\"$CWD/data/0\"", "\"$CWD/data/*\"", 1);
     scratch.write("tb.toml", widened);
     assert!(!cat("check", &names).expect(0).stdout.contains("data/*"));
+}
+
+#[test]
+fn a_run_is_not_told_to_drop_what_it_was_excused() {
+    let scratch = Scratch::new();
+    let with_locale =
+        |verb| run(scratch.command(&[TB, verb, "--", "tr", "a", "b"]).env("LANG", "C.UTF-8"));
+    with_locale("learn").expect(0);
+    assert_eq!(with_locale("check").expect(0).stdout, "Nothing grew, from tb.toml to this run.\n");
 }
 
 #[test]

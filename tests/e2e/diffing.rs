@@ -7,7 +7,10 @@ use crate::support::{Scratch, TB, succeed};
 const BASE: &str = include_str!("../../fixtures/policies/version-1.toml");
 const WORKER: &str = "  \"accept4\",\n";
 
-fn edited(edits: &[(&str, &str)]) -> String {
+/// Text to find, and what to put in its place.
+type Edit<'a> = (&'a str, &'a str);
+
+fn edited(edits: &[Edit]) -> String {
     edits.iter().fold(BASE.to_owned(), |text, (from, to)| {
         assert!(text.contains(from), "{from}");
         text.replacen(from, to, 1)
@@ -35,7 +38,7 @@ fn findings(old: &str, new: &str) -> Vec<String> {
 fn policies_differ_by_meaning() {
     let (cache, input) = ("\"$HOME/.cache/app/*\" = ", "\"$CWD/input.txt\" = [\"read\"]");
     let inside = format!("\"$HOME/.cache/app/x\" = [\"write\"]\n{cache}");
-    let cases: &[(&[(&str, &str)], &[&str])] = &[
+    let cases: &[(&[Edit], &[&str])] = &[
         (&[("\"rpath\",\n  \"inet\"", "'INET', # why\r\n\"rpath\"")], &[]),
         (&[(cache, &inside), (WORKER, "\"accept4\", \"futex\",")], &[]),
         (&[(input, "\"$CWD/*\" = [\"read\"]")], &["path-added read $CWD/*"]),
@@ -142,6 +145,7 @@ fn an_exported_profile_covers_its_policy_and_bad_ones_are_refused() {
     for (text, complaint) in [
         ("{".to_owned(), "not valid JSON"),
         ("{\"a\":".repeat(100_000), "recursion limit"),
+        (scratch.read("own.json").replace("\"read\"", "\"read \""), "`read ` is no syscall's name"),
         ("{}".to_owned(), "not an OCI seccomp profile"),
         (profile("ALOW", json!([])), "SCMP_ACT_ALOW"),
         (

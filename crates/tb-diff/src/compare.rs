@@ -19,8 +19,8 @@ pub(crate) struct Comparison<'a, 'p> {
     pub(crate) new: &'a Policy,
     pub(crate) pairing: &'p Pairing<'a>,
     pub(crate) options: Options,
-    /// `new` is what one run needed.
-    pub(crate) is_run: bool,
+    /// Where `new` is what one run is held to, all that was learned from that run.
+    pub(crate) learned: Option<&'a Policy>,
 }
 
 /// One program of one side, held against its partner.
@@ -119,21 +119,30 @@ impl<'a> Pair<'a, '_> {
 }
 
 impl<'a> Comparison<'a, '_> {
+    fn is_run(&self) -> bool {
+        self.learned.is_some()
+    }
+
     fn pair_drafts(&self, pair: &Pair<'a, '_>, limits: &Limits) -> Vec<Draft<'a>> {
         let Pair { change, path, wanted, .. } = *pair;
-        let by_thread = !self.is_run || self.options.by_thread;
-        let held = Held::new(pair.held, by_thread, self.is_run);
+        let by_thread = !self.is_run() || self.options.by_thread;
+        let held = Held::new(pair.held, by_thread, self.is_run());
         let is_lacking = |grant| {
             !held.covers(grant)
                 && !held.covers(pair.translate(grant))
                 && limits.against(grant).is_none()
         };
-        let is_unused = self.is_run && change == Change::Shrank;
+        // What a run was excused, or used only a part of, it still cannot do without.
+        let learned = self.learned.zip(pair.partner.program).filter(|_| change == Change::Shrank);
+        let learned = learned.map(|(it, name)| Held::new(&it.programs[name], by_thread, true));
+        let is_used = |grant| {
+            learned.as_ref().is_some_and(|it| it.covers(grant) || run::uses(pair.held, grant))
+        };
         let mut drafts: Vec<_> = (wanted.grants().filter(|&grant| is_lacking(grant)))
-            .filter(|&grant| !is_unused || !run::uses(pair.held, pair.translate(grant)))
+            .filter(|&grant| !is_used(pair.translate(grant)))
             .map(|grant| Draft::of(change, path, grant))
             .collect();
-        if !self.is_run {
+        if !self.is_run() {
             drafts.extend(pair.implied(is_lacking, &drafts));
         }
         if change == Change::Grew {
@@ -142,7 +151,7 @@ impl<'a> Comparison<'a, '_> {
         drafts.extend(pair.obstacles(self.options));
         // A run whose start-up ends elsewhere says nothing of what follows the policy's point.
         let [first, second] = [wanted, pair.held].map(|it| &it.start_up_ends);
-        if !self.is_run || !first.is_disjoint(second) {
+        if !self.is_run() || !first.is_disjoint(second) {
             drafts.extend(pair.late_pledges());
         }
         drafts
@@ -154,7 +163,7 @@ impl<'a> Comparison<'a, '_> {
             Change::Grew => (self.new, self.old, &self.pairing.of_new),
             _ => (self.old, self.new, &self.pairing.of_old),
         };
-        let limits = Limits::new(&if self.is_run { self.old } else { side }.restrictions);
+        let limits = Limits::new(&if self.is_run() { self.old } else { side }.restrictions);
         let (nothing, mut drafts) = (Program::default(), Vec::new());
         for (path, wanted) in side.programs_in_order() {
             let partner = &partners[path];
@@ -207,7 +216,7 @@ impl<'a> Comparison<'a, '_> {
     }
 
     pub(crate) fn drafts(&self) -> Vec<Draft<'a>> {
-        let restricted = match self.is_run {
+        let restricted = match self.is_run() {
             true => self.restricted_uses(),
             false => restrictions::drafts(&self.old.restrictions, &self.new.restrictions),
         };

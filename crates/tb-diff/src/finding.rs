@@ -219,8 +219,8 @@ pub(crate) fn finish(
     options: Options,
 ) -> Vec<Finding> {
     drafts.retain(|draft| options.mechanism.is_none_or(|mechanism| draft.concerns(mechanism)));
-    drafts.sort_by_cached_key(|Draft { finding, .. }| {
-        (finding.change, Reverse(finding.risk()), finding.hazard, finding.kind)
+    drafts.sort_by_cached_key(|&Draft { ref finding, program, .. }| {
+        (finding.change, Reverse(finding.risk()), finding.hazard, program, finding.kind)
     });
     let finish = |(rank, draft): (usize, Draft)| {
         if rank < EXPLAINED { draft.explained(evidence) } else { draft.finding }

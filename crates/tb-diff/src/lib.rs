@@ -56,7 +56,7 @@ pub fn compare(
     let drafts = match (old, new) {
         (Side::Policy(old), Side::Policy(new)) => {
             let pairing = Pairing::new(old, new, &Variables::default());
-            Comparison { old, new, pairing: &pairing, options, is_run: false }.drafts()
+            Comparison { old, new, pairing: &pairing, options, learned: None }.drafts()
         }
         _ => seccomp::drafts(old, new, options)?,
     };
@@ -76,6 +76,8 @@ pub fn check_run(
     };
     let pairing = Pairing::new(old, learned, observations.variables());
     let Run { needs, evidence } = Run::new(old, &pairing, observations, learned);
-    let drafts = Comparison { old, new: &needs, pairing: &pairing, options, is_run: true }.drafts();
+    let drafts =
+        Comparison { old, new: &needs, pairing: &pairing, options, learned: Some(learned) }
+            .drafts();
     Ok(finding::finish(drafts, &evidence, options))
 }

@@ -23,6 +23,8 @@ pub enum ProfileError {
     Architecture,
     #[error("a rule is on argument {0}, and calls have only 0 to 5; correct its `index`")]
     Index(usize),
+    #[error("`{}` is no syscall's name, and a runtime would pass over it; correct it", Printable(.0))]
+    Name(String),
     #[error("a rule has no `names`; give it some, or remove it")]
     Nameless,
     #[error("its rules on arguments come to over {MAX_PATTERNS} bit patterns; use fewer ranges")]
@@ -211,6 +213,10 @@ impl Profile {
                 (Verdict { action: entry.action, errno: entry.errnoret }, entry.patterns()?);
             // Runtimes pass over the names of other architectures' calls too.
             let names = entry.names.iter().chain(&entry.name);
+            let is_odd = |byte| !matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+            if let Some(name) = names.clone().find(|name| name.bytes().any(is_odd)) {
+                return Err(ProfileError::Name(name.clone()));
+            }
             for call in
                 names.flat_map(|name| [false, true].map(|abi| Syscall::find(name, abi))).flatten()
             {

@@ -1,14 +1,14 @@
 //! What one run needed, observation by observation, less what differs between runs of the same code.
 
-use std::{collections::BTreeSet, ops::Bound};
+use std::{collections::BTreeSet, ops::Bound, path::Path};
 
 use tb_learn::{
     Observation, Observations, is_on_locale, is_on_time_zone, pledge::Need, reads_limits,
 };
 use tb_policy::{
-    PathPattern, Policy, Program, Promise, Right, Rule, Variables,
-    event::{Socket, Stream},
-    evidence::{Evidence, Needs},
+    Access, PathPattern, Pledge, Policy, Program, Promise, Right, Rule, Variables,
+    event::{Operation, Socket, Stream},
+    evidence::{Cause, Evidence, Needs},
     grant::{Grant, PathIndex},
 };
 
@@ -30,6 +30,14 @@ const JVM_THREADS: &[&str] = &["C1 CompilerThre", "C2 CompilerThre", "GC Thread#
 pub(crate) fn fallbacks(allowed: &BTreeSet<Rule>) -> impl Iterator<Item = Rule> {
     let rows = FALLBACKS.iter().filter(|(_, instead)| allowed.contains(&Rule::spelled(instead)));
     rows.flat_map(|(calls, _)| calls.split_whitespace().map(Rule::spelled))
+}
+
+/// Whether a call only asks about a standard stream that is, or may be, a terminal.
+fn probes_stream(operation: &Operation, rule: Rule) -> bool {
+    const PROBES: [&str; 3] = ["ioctl(TIOCGWINSZ)", "ioctl(TIOCGPTN)", "ioctl(TIOCGPGRP)"];
+    operation.name() == "ioctl"
+        && operation.descriptor(0).is_some_and(|it| it.stream.is_some())
+        && PROBES.into_iter().any(|probe| Rule::spelled(probe) == rule)
 }
 
 fn is_stream(descriptor: &str) -> bool {
@@ -98,7 +106,7 @@ impl<'a> Known<'a> {
         Self {
             program,
             is_jvm: paths().any(|path| path.as_str().ends_with("/libjvm.so")),
-            reads_limits: PathIndex::new(&program.paths).covers(&limits, tb_policy::Access::Read),
+            reads_limits: PathIndex::new(&program.paths).covers(&limits, Access::Read),
             respelled: paths().filter_map(respell).collect(),
         }
     }
@@ -122,6 +130,14 @@ impl<'a> Known<'a> {
         }
         if observation.is_runtime() && is_on_time_zone(operation) {
             needs.paths.clear();
+        }
+        if needs.rule.is_some_and(|rule| probes_stream(operation, rule)) {
+            needs.pledges.clear();
+        }
+        // libuv holds it in reserve if a stream is a pipe, and does as well without.
+        if operation.files().eq([Path::new("/dev/null")]) {
+            needs.paths.retain(|need| need.access != Access::Read);
+            needs.rights.clear();
         }
         if self.is_jvm && self.reads_limits && reads_limits(operation) {
             needs.promises.clear();
@@ -214,7 +230,7 @@ impl Run {
             known.insert(path, Known::new(held, &variables));
             // These follow from the order of the whole run, or name no path.
             let whole = Program {
-                pledge: [tb_policy::Pledge::Stdio].into(),
+                pledge: [Pledge::Stdio].into(),
                 pledge_after_start_up: program.pledge_after_start_up.clone(),
                 start_up_ends: program.start_up_ends.clone(),
                 beyond_pledge: program.beyond_pledge.clone(),
@@ -231,7 +247,7 @@ impl Run {
             known[path].excuse(&observation, &mut its);
             let program = needs.programs.entry(path.clone()).or_default();
             if add(program, &observation, &its) || observation.stack.is_some() {
-                let cause = tb_policy::evidence::Cause { needs: its, ..observation.cause() };
+                let cause = Cause { needs: its, ..observation.cause() };
                 evidence.0.entry(path.clone()).or_default().push(cause);
             }
         });

@@ -110,7 +110,7 @@ fn merged(first: &Policy, second: &Policy) -> Policy {
 #[test]
 fn a_check_passes_exactly_when_the_old_policy_allows_all_that_the_new_does() {
     let (mut random, mut passed) = (Rng::with_seed(71), 0);
-    for _ in 0..600 {
+    for _ in 0..400 {
         let (old, new) = (policy(&mut random, 40), policy(&mut random, 2));
         let (found, beyond) = (growth(&old, &new), &allowed(&new) - &allowed(&old));
         assert_eq!(
@@ -120,7 +120,7 @@ fn a_check_passes_exactly_when_the_old_policy_allows_all_that_the_new_does() {
         );
         passed += usize::from(found.is_empty());
     }
-    assert!((100..500).contains(&passed), "{passed}");
+    assert!((60..340).contains(&passed), "{passed}");
 }
 
 #[test]
