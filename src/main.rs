@@ -9,6 +9,7 @@ mod export;
 mod json;
 mod learn;
 mod lsm;
+mod manual;
 mod merge;
 mod notes;
 mod run;
@@ -47,6 +48,8 @@ fn run(command: Command) -> anyhow::Result<u8> {
         Command::Diff(arguments) => diff::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Lsm(command) => lsm::run(&command).map(|()| 0),
+        Command::Completions { shell } => manual::completions(shell).map(|()| 0),
+        Command::Man { directory } => manual::pages(&directory).map(|()| 0),
         Command::Merge(arguments) => merge::run(&arguments).map(|()| 0),
     }
 }

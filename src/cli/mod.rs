@@ -47,6 +47,10 @@ pub(crate) enum Command {
     Lsm(LsmCommand),
     /// Say what works on this kernel as this user, and how to get the rest
     Doctor,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    Man { directory: PathBuf },
 }
 
 #[derive(Subcommand)]

@@ -19,6 +19,7 @@ mod real_programs;
 mod recorder;
 mod rootless;
 mod saved;
+mod stress;
 mod studies;
 mod support;
 mod terminal;

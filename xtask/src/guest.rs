@@ -77,7 +77,7 @@ pub(crate) fn boot(
     let append =
         format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off {kernel_options}");
     let share = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
-    // With a host thread for each CPU, QEMU 7.2 can hang when the kernel patches its own code.
+    // With a host thread for each CPU it is faster, but a guest can lock up.
     let mut qemu: Command = cmd!(
         shell,
         "timeout 900 qemu-system-x86_64 -accel tcg,thread=single -cpu max -smp 2 -m 2G -nic none -no-reboot -display none

@@ -3,6 +3,7 @@
 mod bench;
 mod bench_threadbox;
 mod bench_watch;
+mod dist;
 mod guest;
 mod probes;
 mod screenshot;
@@ -29,6 +30,10 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Run the stress tests that are too large for every build (as root)
+    Stress,
+    /// Try each way of installing, and pack a static binary with its completions and man pages
+    Dist,
     /// Make the README's picture of `tb watch`
     Screenshot,
     /// Run the tests that need BPF LSM, or a shell command, in Debian's kernels under QEMU
@@ -73,6 +78,12 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => test::run(&shell),
         Task::Setup => setup::everything(&shell),
+        Task::Stress => Ok(cmd!(
+            shell,
+            "cargo test --locked --release --test large -- --nocapture --test-threads=1"
+        )
+        .run()?),
+        Task::Dist => dist::run(&shell),
         Task::Screenshot => screenshot::run(&shell),
         Task::Probes { check } => probes::build(&shell, check),
         Task::Guest { kernel, command } => {

@@ -20,4 +20,4 @@ pub use listener::{Listener, Request};
 pub use signals::{Relay, Signals, Stop};
 pub use supervisor::{Call, Ending, Entry, Observer, Supervisor, Task, Tracing, Verdict};
 pub use tracee::{frame_registers, refuse_entered};
-pub use user::Invoker;
+pub use user::{Invoker, account};

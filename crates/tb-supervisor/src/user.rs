@@ -20,6 +20,24 @@ pub struct Invoker {
     is_assumed: bool,
 }
 
+/// A static glibc would load the host's name-service modules, which may be built for another.
+#[cfg(target_feature = "crt-static")]
+fn look_only_in_files() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const libc::c_char, how: *const libc::c_char) -> i32;
+    }
+    for database in [c"passwd", c"group", c"initgroups"] {
+        // SAFETY: both strings end in NUL.
+        unsafe { __nss_configure_lookup(database.as_ptr(), c"files".as_ptr()) };
+    }
+}
+
+pub fn account(uid: Uid) -> nix::Result<Option<User>> {
+    #[cfg(target_feature = "crt-static")]
+    look_only_in_files();
+    User::from_uid(uid)
+}
+
 impl Invoker {
     /// `None` unless tb is root through somebody else's `sudo`.
     pub fn find() -> io::Result<Option<Self>> {
@@ -27,7 +45,7 @@ impl Invoker {
         let Some(uid) = id("SUDO_UID").filter(|&uid| uid != 0 && Uid::effective().is_root()) else {
             return Ok(None);
         };
-        let account = User::from_uid(uid.into())?;
+        let account = account(uid.into())?;
         let own_group = account.as_ref().map_or(Gid::from_raw(uid), |account| account.gid);
         let gid = id("SUDO_GID").map_or(own_group, Gid::from_raw);
         let groups = match &account {

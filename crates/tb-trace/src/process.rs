@@ -73,9 +73,17 @@ impl Link {
         }
         Self::Other(match link {
             _ if link.starts_with(b"pipe:") => Object::Pipe,
-            [b'/', ..] if !link.starts_with(b"/memfd:") => Object::File(
-                OsStr::from_bytes(link.strip_suffix(b" (deleted)").unwrap_or(link)).into(),
-            ),
+            [b'/', ..] if !link.starts_with(b"/memfd:") => {
+                // A file may really be called that.
+                let is_gone =
+                    |_: &&[u8]| std::fs::symlink_metadata(OsStr::from_bytes(link)).is_err();
+                Object::File(
+                    OsStr::from_bytes(
+                        link.strip_suffix(b" (deleted)").filter(is_gone).unwrap_or(link),
+                    )
+                    .into(),
+                )
+            }
             _ => anonymous(link.strip_prefix(b"anon_inode:").unwrap_or(link)),
         })
     }

@@ -114,7 +114,7 @@ pub(crate) fn begin(task: Task, tree: &mut Tree) -> Result<Task, AttachError> {
     let cwd = fs::read_link(format!("/proc/{process}/cwd"))
         .map_err(|_| AttachError::NotPermitted(process))?;
     executable(process).map_err(|_| AttachError::NoSuchProcess(task))?;
-    let owner = nix::unistd::User::from_uid(fs::metadata(format!("/proc/{process}"))?.uid().into());
+    let owner = tb_supervisor::account(fs::metadata(format!("/proc/{process}"))?.uid().into());
     let home = owner.ok().flatten().and_then(|owner| owner.dir.canonicalize().ok());
     tree.began(Variables { home, cwd: Some(cwd) });
     Ok(process)
