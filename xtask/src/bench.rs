@@ -21,19 +21,32 @@ const ENFORCED: [(&str, &str); 4] = [
     ("untar of the same", "tar xf include.tar -C out"),
     ("`make -j2` of the fixtures", "make -s -j2 -C build OUT=../out"),
 ];
+/// Runs a command while tb records another, which waits for it.
+const BESIDE_TB: &str = r#"rm -f ready; exec 3>&1; { until test -e ready; do sleep 0.01; done; "$@" >&3; true; } |
+    "$0" learn --replace --as-root --backend ebpf -- sh -c ': > ready; exec cat'"#;
 /// 10,000 calls each.
 const LONG_RUN_BATCHES: &str = "10000";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Tool {
     Bare,
+    Empty,
+    Untraced,
     Tb,
     Rootless,
     Bpftrace,
     Strace,
 }
 
-const TOOLS: [Tool; 5] = [Tool::Bare, Tool::Tb, Tool::Rootless, Tool::Bpftrace, Tool::Strace];
+const TOOLS: [Tool; 7] = [
+    Tool::Bare,
+    Tool::Empty,
+    Tool::Untraced,
+    Tool::Tb,
+    Tool::Rootless,
+    Tool::Bpftrace,
+    Tool::Strace,
+];
 
 struct Bench<'a> {
     shell: &'a Shell,
@@ -51,9 +64,12 @@ impl Bench<'_> {
     fn command(&self, tool: Tool, program: &[&str]) -> Cmd<'_> {
         let Self { shell, tb, .. } = self;
         let (script, line) = (root().join("xtask/assets/peer.bt"), program.join(" "));
+        let empty_probes = target_directory().join("tmp/fixtures/empty_probes");
         let with_tracefs = "mount -t tracefs nodev /sys/kernel/tracing; exec \"$@\"";
         let command = match tool {
             Tool::Bare => cmd!(shell, "env {program...}"),
+            Tool::Empty => cmd!(shell, "{empty_probes} {program...}"),
+            Tool::Untraced => cmd!(shell, "sh -c {BESIDE_TB} {tb} {program...}"),
             Tool::Tb => {
                 cmd!(shell, "{tb} learn --replace --as-root --backend ebpf -- {program...}")
             }
@@ -84,6 +100,7 @@ impl Bench<'_> {
             "| Workload | Per | Bare | eBPF adds | bpftrace adds | strace adds | Rootless adds | eBPF / bpftrace | eBPF / strace | Rootless / strace |"
         );
         println!("|{}", "---|".repeat(10));
+        let mut floors = "| Workload | Empty probes add | Recorded / under empty probes | Added if not recorded | Not recorded / under empty probes |\n|---|---|---|---|---|\n".to_owned();
         for (name, unit, fast_batches, slow_batches) in WORKLOADS {
             let [bare, times @ ..] = self.best(|tool| {
                 let batches = if matches!(tool, Tool::Strace | Tool::Rootless) {
@@ -100,7 +117,15 @@ impl Bench<'_> {
                 let best = output.lines().find_map(|line| line.strip_prefix("best ")?.parse().ok());
                 best.context("the workload printed no time")
             })?;
-            let [tb, rootless, bpftrace, strace] = times.map(|time| time - bare);
+            let [empty, untraced, tb, rootless, bpftrace, strace] = times.map(|time| time - bare);
+            floors += &format!(
+                "| {name} | {:.2} µs | {:.2} | {:.2} µs, {:.1}% | {:.2} |\n",
+                empty / 1e3,
+                (bare + tb) / (bare + empty),
+                untraced / 1e3,
+                untraced / bare * 100.0,
+                (bare + untraced) / (bare + empty)
+            );
             let times = [bare, tb, bpftrace, strace, rootless]
                 .map(|time| format!("{:.2} µs", time / 1e3))
                 .join(" | ");
@@ -111,11 +136,12 @@ impl Bench<'_> {
                 rootless / strace
             );
         }
+        print!("\n{floors}");
         Ok(())
     }
 
     fn start_up(&self) -> Result<()> {
-        let [_, tb, rootless, bpftrace, strace] =
+        let [.., tb, rootless, bpftrace, strace] =
             self.best(|tool| seconds(self.command(tool, &["/bin/true"])))?.map(|time| time * 1e3);
         println!(
             "\nStart-up: eBPF {tb:.0} ms, bpftrace {bpftrace:.0} ms (ratio {:.2}); rootless {rootless:.0} ms, strace {strace:.0} ms.",

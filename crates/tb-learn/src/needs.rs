@@ -149,7 +149,7 @@ impl Observations {
                     .iter()
                     .filter(|(it, _)| !is_asleep(it) || !returned.contains(&entry(it)))
                     .collect();
-                all.sort_unstable_by_key(|(operation, it)| (it.tally.first, operation.call));
+                all.sort_by_key(|(operation, it)| (it.tally.first, operation.call));
                 for (operation, it) in all.into_iter().filter(|(it, _)| !is_refused_io_uring(it)) {
                     let behaviour = match is_on_unix_socket(operation) {
                         true => of_sockets,

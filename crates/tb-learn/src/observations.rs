@@ -1,11 +1,12 @@
 //! Gathers events into each named thread's distinct operations.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, hash_map::Entry},
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::RandomState};
+use indexmap::{IndexMap, map::Entry};
 use tb_abi::promise::Promises;
 use tb_policy::{
     Gap, Variables,
@@ -25,7 +26,8 @@ pub(crate) struct Sighted {
     pub(crate) stack: Option<Stack>,
 }
 
-pub(crate) type Seen = HashMap<SharedOperation, Sighted>;
+/// In the order in which they came, which is far kinder to the cache than a hash's.
+pub(crate) type Seen = IndexMap<SharedOperation, Sighted, RandomState>;
 
 /// Who the threads of a row are.
 #[derive(Clone, Copy, Default)]

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, ffi::OsStr, path::Path};
 
-use foldhash::HashSet;
+use foldhash::{HashSet, fast::RandomState};
+use indexmap::IndexSet;
 use tb_policy::{
     Access, PathPattern, Paths, Policy,
     event::Operation,
@@ -17,7 +18,7 @@ use crate::{
 
 #[derive(Default)]
 pub(crate) struct Needs<'a> {
-    by_access: BTreeMap<Access, HashSet<&'a OsStr>>,
+    by_access: BTreeMap<Access, IndexSet<&'a OsStr, RandomState>>,
     /// Each rename or link from one directory to another.
     moves: Vec<(&'a Path, &'a Path)>,
 }

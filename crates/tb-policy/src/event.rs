@@ -134,7 +134,8 @@ pub struct SharedOperation {
 }
 
 impl From<Operation> for SharedOperation {
-    fn from(operation: Operation) -> Self {
+    fn from(mut operation: Operation) -> Self {
+        operation.targets.shrink_to_fit();
         let hash = foldhash::quality::FixedState::default().hash_one(&operation);
         Self { hash, operation: Arc::new(operation) }
     }
