@@ -212,7 +212,11 @@ fn the_bsd_code_compiles_and_links_against_the_real_headers() {
     ] {
         for program in ["cat", "stty", "descriptors"] {
             let code = export(&scratch, &[format, "--program", program], "code.c");
-            scratch.write("main.c", format!("{code}\nint main(void) {{ return {call}; }}\n"));
+            let inside = "void apply(void) {\n// tb:begin\n// tb:end\n}";
+            let main = format!("int main(void) {{ return {call}; }}");
+            scratch.write("main.c", format!("{code}\n#include <stdlib.h>\n{inside}\n{main}\n"));
+            scratch.tb(&["export", format, "--program", program, "--into", "main.c"]).expect(0);
+            assert!(scratch.read("main.c").contains("abort();"));
             shell(&scratch, &format!("ZIG_GLOBAL_CACHE_DIR={cache} {zig} cc -target x86_64-{target} -Wall -Wextra -Werror -o app main.c")).expect(0);
         }
     }

@@ -173,7 +173,8 @@ impl<'a> Comparison<'a, '_> {
                     Draft::new(change, Kind::Program, Some(path), format!("program {path}"));
                 drafts.push(draft.with_hazard(Some(Hazard::Exec)));
             }
-            if partner.program.is_some() || change == Change::Grew {
+            let is_same = partner.program == Some(path) && held == wanted;
+            if !is_same && (partner.program.is_some() || change == Change::Grew) {
                 drafts.extend(
                     self.pair_drafts(&Pair { change, path, wanted, held, partner }, &limits),
                 );

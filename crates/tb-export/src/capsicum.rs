@@ -9,31 +9,57 @@ use crate::{Export, Subject, code::slug};
 
 const INCLUDES: &str = "#include <sys/capsicum.h>\n#include <sys/filio.h>\n#include <sys/ioctl.h>\n#include <errno.h>\n#include <stddef.h>\n#include <termios.h>\n#include <unistd.h>\n";
 
-fn limiter(function: &str, name: &str, held: &BTreeSet<Right>) -> String {
+/// Statements that limit `descriptor`'s commands, and leave its rights in `rights`.
+fn limits(held: &BTreeSet<Right>, unless: &str, on_failure: &str) -> String {
     let words = |kind: RightKind| kind.among(held).map(Right::word).collect::<Vec<_>>();
     let (fcntls, ioctls) = (words(RightKind::Fcntl), words(RightKind::Ioctl));
     let mut text = format!(
-        "\n// For {}.\nint {function}(int descriptor);\nint {function}(int descriptor) {{\n    cap_rights_t rights;\n",
-        Printable(name)
-    );
-    text += &format!(
-        "    cap_rights_init({});\n",
+        "    cap_rights_t rights;\n    cap_rights_init({});\n",
         [vec!["&rights"], words(RightKind::Right)].concat().join(", ")
     );
     if !ioctls.is_empty() && !held.contains(&Right::AnyIoctl) {
         text += &format!("    static const cap_ioctl_t ioctls[] = {{{}}};\n", ioctls.join(", "));
         text += &format!(
-            "    if (cap_ioctls_limit(descriptor, ioctls, {}) == -1) return -1;\n",
+            "    if (cap_ioctls_limit(descriptor, ioctls, {}) == -1{unless}) {on_failure};\n",
             ioctls.len()
         );
     }
     if !fcntls.is_empty() {
         text += &format!(
-            "    if (cap_fcntls_limit(descriptor, {}) == -1) return -1;\n",
+            "    if (cap_fcntls_limit(descriptor, {}) == -1{unless}) {on_failure};\n",
             fcntls.join(" | ")
         );
     }
-    text + "    return cap_rights_limit(descriptor, &rights);\n}\n"
+    text
+}
+
+fn limiter(function: &str, name: &str, held: &BTreeSet<Right>) -> String {
+    format!(
+        "\n// For {}.\nint {function}(int descriptor);\nint {function}(int descriptor) {{\n{}    \
+         return cap_rights_limit(descriptor, &rights);\n}}\n",
+        Printable(name),
+        limits(held, "", "return -1")
+    )
+}
+
+/// C for the inside of a function, which can know no descriptors but the standard streams.
+pub(crate) fn statements(mut subject: Subject) -> Export {
+    const UNLESS_CLOSED: &str = " && errno != EBADF";
+    let block = |stream: Stream| {
+        let rights = stream_rights(stream, subject.program.descriptors.get(stream.name()));
+        format!(
+            "{{\n    int descriptor = {}_FILENO;\n{}    \
+             if (cap_rights_limit(descriptor, &rights) == -1{UNLESS_CLOSED}) abort();\n}}\n",
+            stream.name().to_uppercase(),
+            limits(&rights, UNLESS_CLOSED, "abort()")
+        )
+    };
+    let blocks = Stream::ALL.map(block).concat();
+    subject.note("only the standard streams are limited; a region outside a function gets code for the other descriptors");
+    let headers = INCLUDES.replace("#include ", "").replace('\n', ", ");
+    let needs = format!("// This needs {headers}and <stdlib.h>.\n");
+    let text = subject.heading("//") + &needs + &blocks + "if (cap_enter() == -1) abort();\n";
+    subject.finish(text)
 }
 
 /// What a run to a pipe or a file does not show, and FreeBSD's stdio needs at a terminal or on an error.

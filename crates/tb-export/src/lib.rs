@@ -172,6 +172,17 @@ fn bubblewrap(mut subject: Subject) -> Export {
 
 const NO_PATHS: &str = "a seccomp filter cannot see paths or addresses, so those are not limited";
 
+/// C that puts a seccomp, pledge or Capsicum sandbox on where it stands, or aborts.
+fn statements(request: &Request) -> Result<Export, Error> {
+    let (name, program) = choose(request)?;
+    let subject = Subject { name, program: program.clone(), notes: Vec::new() };
+    Ok(match request.format {
+        Format::Pledge => pledge::statements(subject),
+        Format::Capsicum => capsicum::statements(subject),
+        _ => seccomp::statements(subject, &with_descendants(request.policy, program)),
+    })
+}
+
 pub fn export(request: &Request) -> Result<Export, Error> {
     let (name, chosen) = choose(request)?;
     let program = match (request.format, request.program) {

@@ -33,7 +33,25 @@ fn line(path: &PathPattern, letters: &str, language: Language) -> String {
     }
 }
 
-pub(crate) fn code(mut subject: Subject, language: Language) -> Export {
+fn in_c(template: &str, on_failure: &str) -> String {
+    template
+        .replace("@UNVEIL@\n", &include_str!("templates/unveil.c").replace("@FAIL@", on_failure))
+}
+
+pub(crate) fn code(subject: Subject, language: Language) -> Export {
+    let template = match language {
+        Language::C => in_c(include_str!("templates/pledge.c"), "return -1"),
+        _ => include_str!("templates/pledge.rs.in").to_owned(),
+    };
+    fill(subject, language, &template)
+}
+
+/// C for the inside of a function.
+pub(crate) fn statements(subject: Subject) -> Export {
+    fill(subject, Language::C, &in_c(include_str!("templates/pledge-statements.c"), "abort()"))
+}
+
+fn fill(mut subject: Subject, language: Language, template: &str) -> Export {
     let program = subject.program.clone();
     let Unveils { entries, widened, left_out } = unveils(&program);
     for call in &program.beyond_pledge {
@@ -59,11 +77,6 @@ pub(crate) fn code(mut subject: Subject, language: Language) -> Export {
         false => {
             format!("Call this once start-up is over: {}", ends.join(", and "))
         }
-    };
-    let template = if language == Language::C {
-        include_str!("templates/pledge.c")
-    } else {
-        include_str!("templates/pledge.rs.in")
     };
     // The program's own text goes in last, and each part once, so that none is taken for a marker.
     let template = template

@@ -6,9 +6,7 @@ use tb_policy::{
     filter::{ALLOW, KILL, Test, fail},
 };
 
-use crate::{
-    Error, Export, Language, NO_PATHS, Request, Subject, choose, code::number, with_descendants,
-};
+use crate::{Export, Language, NO_PATHS, Subject, code::number};
 
 /// A call, tests on it, its verdict, and what to say about it.
 type Row = (Syscall, Vec<Test>, u32, String);
@@ -99,10 +97,8 @@ fn plan(subject: &mut Subject, tree: &Program) -> Plan {
 }
 
 /// C for the inside of a function, where no header can be included: the filter, compiled.
-pub(crate) fn statements(request: &Request) -> Result<Export, Error> {
-    let (name, program) = choose(request)?;
-    let mut subject = Subject { name, program: program.clone(), notes: Vec::new() };
-    let plan = plan(&mut subject, &with_descendants(request.policy, program));
+pub(crate) fn statements(mut subject: Subject, tree: &Program) -> Export {
+    let plan = plan(&mut subject, tree);
     let listed = rows(&plan, std::iter::empty()).into_iter();
     let listed: String = listed.map(|(.., comment)| format!("// Allows {comment}.\n")).collect();
     let mut verdicts = plan.verdicts(KILL);
@@ -117,7 +113,7 @@ pub(crate) fn statements(request: &Request) -> Result<Export, Error> {
     let code = include_str!("templates/seccomp-statements.c")
         .replace("        @FILTER@\n", &lines.collect::<String>());
     let text = subject.heading("//") + &listed + &code;
-    Ok(subject.finish(text))
+    subject.finish(text)
 }
 
 pub(crate) fn code(mut subject: Subject, tree: &Program, language: Language) -> Export {

@@ -8,7 +8,7 @@ use super::{
     Edit, SourceError, Update,
     syntax::{Source, ancestors, line},
 };
-use crate::{Format, Language, Request, export, seccomp};
+use crate::{Format, Language, Request, export, statements};
 
 /// The word that marks a region as one format's, and the function to call.
 const FORMATS: [(&str, Format, &str); 3] = [
@@ -107,14 +107,10 @@ fn code(
     let is_in_function = ancestors(region.begin)
         .any(|it| matches!(it.kind(), "function_definition" | "function_item"));
     let request = Request { language: Some(language), ..*request };
-    let exported = match (is_in_function, language, request.format) {
-        (true, Language::C, Format::Seccomp) => seccomp::statements(&request)?,
-        (true, Language::C, _) => {
-            return Err(refuse(
-                "this code defines functions; move the region out of this one, and call them",
-            ));
-        }
-        _ => export(&request)?,
+    let exported = if is_in_function && language == Language::C {
+        statements(&request)?
+    } else {
+        export(&request)?
     };
     notes.extend(exported.notes);
     let code = unformatted(&String::from_utf8_lossy(&exported.bytes), language);

@@ -1,0 +1,5 @@
+// This needs <errno.h>, <limits.h>, <stdio.h>, <stdlib.h> and <unistd.h>.
+{
+@UNVEIL@
+    if (pledge("@PROMISES@", NULL) == -1) abort();
+}
