@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use tb_learn::{remedy, seccomp::Plan, unveil::unveils};
 use tb_policy::{
-    ARCHITECTURE, Access, Endpoint, PathPattern, Pledge, Policy, Promise, Right, RightKind, Rule,
-    Syscall,
+    ARCHITECTURE, Access, Endpoint, Errno, Matter, PathPattern, Pledge, Policy, Promise,
+    Restrictions, Right, RightKind, Rule, Syscall,
 };
 
 #[derive(Serialize)]
@@ -16,6 +16,16 @@ pub(crate) struct Report<'a> {
     complete: bool,
     incomplete_reasons: &'a BTreeSet<String>,
     programs: Vec<Program<'a>>,
+    hide: &'a BTreeSet<PathPattern>,
+    read_only: &'a BTreeSet<PathPattern>,
+    deny: Vec<Denial<'a>>,
+    log: &'a BTreeSet<Matter>,
+}
+
+#[derive(Serialize)]
+struct Denial<'a> {
+    rule: &'a Matter,
+    errno: &'a Errno,
 }
 
 #[derive(Serialize)]
@@ -147,12 +157,17 @@ impl<'a> Program<'a> {
 
 impl<'a> Report<'a> {
     pub(crate) fn of(policy: &'a Policy) -> Self {
+        let Restrictions { deny, log, hide, read_only } = &policy.restrictions;
         Self {
             version: 1,
             architecture: ARCHITECTURE,
             complete: policy.is_complete(),
             incomplete_reasons: &policy.incomplete,
             programs: policy.programs_in_order().map(Program::of).collect(),
+            hide,
+            read_only,
+            deny: deny.iter().map(|(rule, errno)| Denial { rule, errno }).collect(),
+            log,
         }
     }
 }

@@ -1,19 +1,24 @@
 //! `tb run`.
 
-use std::{collections::BTreeSet, io::Write, path::Path};
+mod prompt;
 
-use anyhow::Result;
-use tb_enforce::{Complaint, Mechanism, Remedy, Reporter, Sandbox, Violation};
+use std::{collections::BTreeSet, io::Write, path::Path, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use tb_enforce::{Complaint, Mechanism, Options, Remedy, Reporter, Sandbox, Trail, Violation};
 use tb_learn::Observations;
-use tb_policy::{PathPattern, event::Event, file::key, text::Printable};
+use tb_policy::{PathPattern, Policy, Variables, event::Event, file::key, text::Printable};
 use tb_supervisor::{Invoker, Launch, Signals, Status};
 use tb_threadbox::notice::Notice;
 use tb_trace::Sink;
 
+use self::prompt::Prompt;
 use crate::{
     FAILED_AROUND_PROGRAM,
-    cli::{Enforcer, Run},
-    sources, store,
+    cli::{DEFAULT_POLICY, Enforcer, Run},
+    sources,
+    store::{self, Destination},
     terminal::{BOLD, WARNING, counted, joined, say, shown},
 };
 
@@ -21,7 +26,8 @@ use crate::{
 struct Text<'a> {
     path: &'a Path,
     text: &'a str,
-    policy: &'a tb_policy::Policy,
+    policy: &'a Policy,
+    has_explained: bool,
 }
 
 impl Text<'_> {
@@ -77,6 +83,12 @@ impl Text<'_> {
                 };
                 (program, thread, format!("called {rule}"), advice)
             }
+            Complaint::Denied { program, thread, operation } => (
+                program,
+                thread,
+                format!("called {operation}"),
+                format!("  a rule in [deny] refuses it ({})", shown(self.path)),
+            ),
             Complaint::Port { program, thread, endpoint } => (
                 program,
                 thread,
@@ -114,6 +126,7 @@ impl Text<'_> {
 
 impl Reporter for Text<'_> {
     fn violation(&mut self, violation: Violation) {
+        self.has_explained = true;
         say(format_args!(
             "{WARNING}violation:{WARNING:#} {}",
             self.explain(&Complaint::Call(violation))
@@ -121,6 +134,7 @@ impl Reporter for Text<'_> {
     }
 
     fn notice(&mut self, notice: Notice) {
+        self.has_explained |= notice.is_violation;
         let _ = writeln!(std::io::stderr(), "{notice}");
     }
 
@@ -155,6 +169,10 @@ fn complain(sandbox: &Sandbox, launch: Launch, text: &Text) -> Result<u8> {
     for complaint in &complaints {
         let _ = writeln!(anstream::stderr(), "{}", text.explain(complaint));
     }
+    let restrictions = &text.policy.restrictions;
+    if !restrictions.hide.is_empty() || !restrictions.read_only.is_empty() {
+        say("`hide` and `read_only` were neither applied nor checked");
+    }
     recording.1.iter().for_each(|gap| {
         say(format_args!("{WARNING}this list is incomplete:{WARNING:#} {}", Printable(gap)))
     });
@@ -165,9 +183,56 @@ fn complain(sandbox: &Sandbox, launch: Launch, text: &Text) -> Result<u8> {
     })
 }
 
+/// The policy with the command line's restrictions, and its text. Those, and asking, need no file.
+fn read_policy(arguments: &Run) -> Result<(Policy, String)> {
+    let Run { policy, ask, hide, read_only, mechanism, .. } = arguments;
+    let only_restricts = policy.path == Path::new(DEFAULT_POLICY)
+        && mechanism.is_none()
+        && !(hide.is_empty() && read_only.is_empty());
+    let is_missing = policy.path.symlink_metadata().is_err();
+    let is_blank =
+        || is_missing || std::fs::read(&policy.path).is_ok_and(|it| it.trim_ascii().is_empty());
+    let (mut policy, text) = match (only_restricts && is_missing) || (*ask && is_blank()) {
+        true => <_>::default(),
+        false => store::read_usable(&policy.path, true)?,
+    };
+    let restrictions = &mut policy.restrictions;
+    for (option, paths, entries) in [
+        ("--hide", hide, &mut restrictions.hide),
+        ("--read-only", read_only, &mut restrictions.read_only),
+    ] {
+        for path in paths {
+            // A misspelt path would leave the real one open.
+            let real = path.canonicalize().with_context(|| format!("{option} {}", shown(path)))?;
+            entries.insert(Variables::default().generalise(&real));
+        }
+    }
+    Ok((policy, text))
+}
+
+/// The audit trail, if the policy has `log` rules: `chosen`, or else a file beside the policy's.
+pub(crate) fn open_trail(
+    policy: &Policy,
+    path: &Path,
+    chosen: Option<&Path>,
+) -> Result<Option<Trail>> {
+    if policy.restrictions.log.is_empty() {
+        ensure!(
+            chosen.is_none(),
+            "--audit has nothing to write; add a rule such as  log = [\"execve\"]  to {}",
+            shown(path)
+        );
+        return Ok(None);
+    }
+    let file = chosen.map_or_else(|| path.with_extension("audit.jsonl"), Path::to_owned);
+    let remedy =
+        || format!("cannot write the audit trail {}; name another with --audit", shown(&file));
+    Trail::open(&file).map(Some).with_context(remedy)
+}
+
 pub(crate) fn run(arguments: Run) -> Result<u8> {
+    let (policy, text) = read_policy(&arguments)?;
     let path = &arguments.policy.path;
-    let (policy, text) = store::read_usable(path, true)?;
     let mechanism = match arguments.mechanism {
         None => Mechanism::SeccompAndLandlock,
         Some(Enforcer::Seccomp) => Mechanism::Seccomp,
@@ -178,13 +243,31 @@ pub(crate) fn run(arguments: Run) -> Result<u8> {
         command: arguments.command,
         invoker: Invoker::find()?.filter(|_| !arguments.as_root),
     };
-    let (sandbox, mut text) =
-        (Sandbox::new(&policy, mechanism, &launch)?, Text { path, text: &text, policy: &policy });
+    let mut text = Text { path, text: &text, policy: &policy, has_explained: false };
     if arguments.complain {
+        let sandbox = Sandbox::new(&policy, mechanism, &launch, Options::default())?;
         return complain(&sandbox, launch, &text);
     }
     // Enforcing needs no root, and tb acts on files only as the program's own user.
     launch.become_user()?;
     let launch = Launch { invoker: launch.invoker.map(Invoker::assumed), ..launch };
-    Ok(sandbox.run(&launch, &Signals::hold()?, &mut text)?.status.map_or(0, Status::code))
+    let destination = arguments.ask.then(|| Destination::new(path, None)).transpose()?;
+    let prompt = destination.map(Prompt::new).map(Arc::new);
+    let options = Options {
+        asker: prompt.clone().map(|prompt| prompt as _),
+        trail: open_trail(&policy, path, arguments.audit.as_deref())?,
+        protected: arguments.ask.then(|| path.clone()).into_iter().collect(),
+    };
+    let sandbox = Sandbox::new(&policy, mechanism, &launch, options)?;
+    let ending = sandbox.run(&launch, &Signals::hold()?, &mut text, None);
+    prompt.iter().for_each(|prompt| prompt.close());
+    let status = ending?.status;
+    let is_filtered = status == Some(Status::Killed(Signal::SIGSYS as u8));
+    if is_filtered && !text.has_explained && !arguments.ask {
+        say(format_args!(
+            "{WARNING}violation:{WARNING:#} a seccomp filter killed the program; inside another sandbox \
+             tb cannot name the call, so try the command outside"
+        ));
+    }
+    Ok(status.map_or(0, Status::code))
 }

@@ -1,10 +1,15 @@
 //! `tb show`.
 
-use std::io::{self, Write};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
 
 use anyhow::Result;
 use tb_learn::{remedy, seccomp::Plan, unveil::unveils};
-use tb_policy::{PathPattern, Paths, Policy, Program, Promise, Syscall, Thread, text::Printable};
+use tb_policy::{
+    PathPattern, Paths, Policy, Program, Promise, Restrictions, Syscall, Thread, text::Printable,
+};
 
 use crate::{
     cli::{Mechanism, Show},
@@ -174,10 +179,26 @@ fn overview(out: &mut dyn Write, program: &Program) -> io::Result<()> {
     paths(out, "paths of the loader and libc", &program.runtime.paths)
 }
 
+fn restrictions(out: &mut dyn Write, restrictions: &Restrictions) -> io::Result<()> {
+    let Restrictions { deny, log, hide, read_only } = restrictions;
+    if *restrictions == Restrictions::default() {
+        return Ok(());
+    }
+    let row = |verb: &str, what: &dyn Display| [verb.to_owned(), what.to_string()];
+    let rows = (hide.iter().map(|path| row("hide", path)))
+        .chain(read_only.iter().map(|path| row("read-only", path)))
+        .chain(deny.iter().map(|(matter, errno)| row("deny", &format!("{matter} ({errno})"))))
+        .chain(log.iter().map(|matter| row("log", matter)));
+    writeln!(out, "{BOLD}Restrictions{BOLD:#}  {DIM}for every program, ahead of any grant{DIM:#}")?;
+    table(out, None, rows)?;
+    writeln!(out)
+}
+
 fn print(out: &mut dyn Write, policy: &Policy, mechanism: Option<Mechanism>) -> io::Result<()> {
     for reason in &policy.incomplete {
         writeln!(out, "{WARNING}This policy is incomplete:{WARNING:#} {}.\n", Printable(reason))?;
     }
+    restrictions(out, &policy.restrictions)?;
     for (index, (path, program)) in policy.programs_in_order().enumerate() {
         if index > 0 {
             writeln!(out)?;

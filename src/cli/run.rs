@@ -1,6 +1,6 @@
 //! The options of `tb run`.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::{Args, ValueEnum};
 
@@ -14,8 +14,20 @@ pub(crate) struct Run {
     #[arg(long = "as", value_enum, value_name = "MECHANISM", ignore_case = true)]
     pub(crate) mechanism: Option<Enforcer>,
     /// Refuse nothing, and list what would have been refused
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["ask", "hide", "read_only", "audit"])]
     pub(crate) complain: bool,
+    /// Ask at the terminal about what the policy lacks, and add lasting answers to it
+    #[arg(long)]
+    pub(crate) ask: bool,
+    /// Put a file or directory out of reach; with no policy, nothing else is limited
+    #[arg(long, value_name = "PATH")]
+    pub(crate) hide: Vec<PathBuf>,
+    /// Keep a file or directory from being changed; with no policy, nothing else is limited
+    #[arg(long, value_name = "PATH")]
+    pub(crate) read_only: Vec<PathBuf>,
+    /// Where the policy's `log` rules write [default: tb.audit.jsonl, beside the policy]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) audit: Option<PathBuf>,
     /// Under sudo, run the program as root and not as you
     #[arg(long)]
     pub(crate) as_root: bool,

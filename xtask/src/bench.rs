@@ -139,24 +139,29 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// Times commands bare and under the policy that they are first learned with.
-    fn enforcement(&self) -> Result<()> {
+    /// Times commands bare and under `tb run`: with `options`, or else with the policy that they are
+    /// first learned with.
+    fn enforcement(&self, options: &[&str]) -> Result<()> {
         let Self { shell, tb, .. } = self;
         let fixtures = root().join("fixtures");
         cmd!(shell, "sh -c 'mkdir -p build out && tar cf include.tar -C /usr include && cp $0/*.[ch] $0/Makefile build' {fixtures}").quiet().run()?;
-        println!("\n| Command | Bare | Under `tb run` | Added |\n|---|---|---|---|");
+        let under = [&["tb run"], options].concat().join(" ");
+        println!("\n| Command | Bare | Under `{under}` | Added |\n|---|---|---|---|");
         for (name, command) in ENFORCED {
             let timed = |wrapper: &[&str]| {
                 cmd!(shell, "sh -c 'rm -rf out/* && sync'").quiet().run()?;
                 seconds(cmd!(shell, "env {wrapper...}").args(command.split(' ')).ignore_stderr())
             };
             let tb = tb.to_string_lossy();
-            timed(&[&tb, "learn", "--replace", "--as-root", "--"])?;
+            shell.remove_path("tb.toml")?;
+            if options.is_empty() {
+                timed(&[&tb, "learn", "--as-root", "--"])?;
+            }
             let mut best = [f64::INFINITY; 2];
             for _ in 0..3 * self.rounds {
                 best = [
                     best[0].min(timed(&[])?),
-                    best[1].min(timed(&[&tb, "run", "--as-root", "--"])?),
+                    best[1].min(timed(&[&[&tb, "run", "--as-root"], options, &["--"]].concat())?),
                 ];
             }
             let [bare, enforced] = best.map(|time| time * 1e3);
@@ -184,6 +189,7 @@ impl Bench<'_> {
 pub(crate) enum Part {
     Recording,
     Enforcement,
+    Restrictions,
     Threadbox,
 }
 
@@ -205,5 +211,13 @@ pub(crate) fn run(shell: &Shell, rounds: u32, only: Option<Part>) -> Result<()> 
         bench.logs(&workloads)?;
         bench.memory(&workloads)?;
     }
-    if wants(Part::Enforcement) { bench.enforcement() } else { Ok(()) }
+    if wants(Part::Enforcement) {
+        bench.enforcement(&[])?;
+    }
+    if wants(Part::Restrictions) {
+        shell.write_file("home/.ssh/key", "")?;
+        bench.enforcement(&["--hide", "home/.ssh"])?;
+        crate::bench_restrictions::rules(shell, bench.tb, &workloads, rounds)?;
+    }
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The project's chores: `cargo xtask --help`.
 
 mod bench;
+mod bench_restrictions;
 mod bench_threadbox;
 mod guest;
 mod probes;

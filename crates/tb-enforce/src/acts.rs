@@ -2,6 +2,8 @@
 
 use std::{
     ffi::OsStr,
+    fs::{self, File},
+    net::SocketAddr,
     os::{
         fd::{AsRawFd, FromRawFd, OwnedFd},
         unix::{ffi::OsStrExt, fs::FileTypeExt},
@@ -10,8 +12,11 @@ use std::{
 };
 
 use nix::{
-    fcntl::{self, AT_FDCWD, AtFlags, OFlag, OpenHow, RenameFlags, ResolveFlag},
-    sys::stat::{self, Mode, SFlag},
+    fcntl::{self, AtFlags, OFlag, OpenHow, RenameFlags, ResolveFlag},
+    sys::{
+        socket::{self, AddressFamily, SockaddrLike, SockaddrStorage},
+        stat::{self, Mode, SFlag},
+    },
     unistd::{self, UnlinkatFlags},
 };
 use tb_policy::{Syscall, event::Operation, signature::Field};
@@ -51,41 +56,66 @@ pub(crate) fn act_of(call: Syscall) -> Option<(Act, usize)> {
         .map(|&(_, act, position)| (act, position))
 }
 
-fn open(path: &Path, flags: OFlag, mode: Mode) -> nix::Result<OwnedFd> {
+/// `root` is that of the files as the program sees them.
+pub(crate) fn open(root: &File, path: &Path, flags: OFlag, mode: Mode) -> nix::Result<OwnedFd> {
     let how = OpenHow::new()
         .flags(flags | OFlag::O_CLOEXEC)
         .mode(mode)
-        .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
-    fcntl::openat2(AT_FDCWD, path, how)
+        .resolve(ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_IN_ROOT);
+    fcntl::openat2(root, path, how)
 }
 
 /// A path's directory, and its name there.
-fn entry(path: &Path) -> nix::Result<(OwnedFd, &OsStr)> {
-    let (directory, name) = path.parent().zip(path.file_name()).ok_or(nix::Error::EINVAL)?;
-    Ok((open(directory, OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())?, name))
+fn entry<'a>(root: &File, path: &'a Path) -> nix::Result<(OwnedFd, &'a OsStr)> {
+    let (directory, name) = path.parent().zip(path.file_name()).unwrap_or((path, ".".as_ref()));
+    Ok((open(root, directory, OFlag::O_PATH | OFlag::O_DIRECTORY, Mode::empty())?, name))
 }
 
-fn open_for_program(path: &Path, flags: i32, mode: Mode) -> nix::Result<Verdict> {
-    let flags = OFlag::from_bits_truncate(flags);
-    let creates = flags.contains(OFlag::O_CREAT) || flags.contains(OFlag::O_TMPFILE);
-    let (mode, closes_on_exec) =
-        (if creates { mode } else { Mode::empty() }, flags.contains(OFlag::O_CLOEXEC));
-    if path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
-        let path = path.to_owned();
-        return Ok(Verdict::Later(Box::new(move || {
-            match open(&path, flags | OFlag::O_NOCTTY, mode) {
-                Ok(file) => Verdict::Opened { file, closes_on_exec },
-                Err(errno) => Verdict::Fail(errno as i32),
-            }
-        })));
-    }
-    // What has just become a FIFO must not hold the supervisor up.
-    let file = open(path, flags | OFlag::O_NONBLOCK | OFlag::O_NOCTTY, mode)?;
+fn flags_of(open: &Operation) -> OFlag {
+    let of_creat = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC;
+    open.value(Field::Flags).map_or(of_creat, |flags| OFlag::from_bits_truncate(flags as i32))
+}
+
+/// Opens a file so that nothing holds the supervisor up, and then gives it the flags that were asked for.
+fn hand_in(flags: OFlag, open: impl FnOnce(OFlag) -> nix::Result<OwnedFd>) -> nix::Result<Verdict> {
+    let file = open(flags | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC)?;
     fcntl::fcntl(&file, fcntl::F_SETFL(flags))?;
-    Ok(Verdict::Opened { file, closes_on_exec })
+    Ok(Verdict::Opened { file, closes_on_exec: flags.contains(OFlag::O_CLOEXEC) })
+}
+
+fn open_for_program(root: &File, path: &Path, flags: OFlag, mode: Mode) -> nix::Result<Verdict> {
+    let creates = flags.contains(OFlag::O_CREAT) || flags.contains(OFlag::O_TMPFILE);
+    let mode = if creates { mode } else { Mode::empty() };
+    if !path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
+        return hand_in(flags, |flags| open(root, path, flags, mode));
+    }
+    let (root, path) = (root.try_clone().or(Err(nix::Error::EMFILE))?, path.to_owned());
+    Ok(Verdict::Later(Box::new(move || match open(&root, &path, flags | OFlag::O_NOCTTY, mode) {
+        Ok(file) => Verdict::Opened { file, closes_on_exec: flags.contains(OFlag::O_CLOEXEC) },
+        Err(errno) => Verdict::Fail(errno as i32),
+    })))
+}
+
+/// Opens again what the program has open: a pipe or a memfd in any way, and else as it is already.
+pub(crate) fn reopen(file: &File, operation: &Operation) -> nix::Result<Verdict> {
+    let (link, flags) = (format!("/proc/self/fd/{}", file.as_raw_fd()), flags_of(operation));
+    let held = OFlag::from_bits_truncate(fcntl::fcntl(file, fcntl::F_GETFL)?);
+    let name = fs::read_link(&link).unwrap_or_default();
+    let is_free = ["pipe:", "/memfd:"]
+        .iter()
+        .any(|it| name.as_os_str().as_bytes().starts_with(it.as_bytes()));
+    let ways = OFlag::O_ACCMODE | OFlag::O_PATH;
+    let is_as_held = held & ways == OFlag::O_RDWR
+        || (held & ways == flags & ways
+            && (flags.contains(OFlag::O_WRONLY) || !flags.contains(OFlag::O_TRUNC)));
+    if !is_free && (!is_as_held || flags.contains(OFlag::O_TMPFILE)) {
+        return Err(nix::Error::EACCES);
+    }
+    hand_in(flags, |flags| fcntl::open(&*link, flags, Mode::empty()))
 }
 
 pub(crate) fn perform(
+    root: &File,
     act: Act,
     operation: &Operation,
     (path, second): (&Path, Option<&Path>),
@@ -93,18 +123,12 @@ pub(crate) fn perform(
     link_text: &[u8],
 ) -> nix::Result<Verdict> {
     let (mode, flags) = (Mode::from_bits_truncate(argument as u32), operation.value(Field::Flags));
-    let ((directory, name), other) = (entry(path)?, second.map(entry).transpose()?);
+    if act == Act::Open {
+        return open_for_program(root, path, flags_of(operation), mode);
+    }
+    let ((directory, name), other) =
+        (entry(root, path)?, second.map(|second| entry(root, second)).transpose()?);
     match (act, other) {
-        (Act::Open, _) => {
-            let flags =
-                flags.map_or(libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC, |flags| flags as i32);
-            // Landlock lets anybody have a bare handle, and one cannot be handed in.
-            return if flags & libc::O_PATH == 0 {
-                open_for_program(path, flags, mode)
-            } else {
-                Ok(Verdict::Continue)
-            };
-        }
         (Act::MakeDirectory, _) => stat::mkdirat(directory, name, mode),
         (Act::MakeNode, _) if argument as u32 & libc::S_IFMT == libc::S_IFIFO => {
             stat::mknodat(directory, name, SFlag::S_IFIFO, mode, 0)
@@ -128,30 +152,56 @@ pub(crate) fn perform(
         (Act::Remove | Act::RemoveDirectory, _) => {
             unistd::unlinkat(directory, name, UnlinkatFlags::RemoveDir)
         }
-        (Act::Truncate, _) => unistd::ftruncate(
-            open(path, OFlag::O_WRONLY | OFlag::O_NONBLOCK, Mode::empty())?,
+        (Act::Truncate, _) if !operation.call.is_compat() => unistd::ftruncate(
+            open(root, path, OFlag::O_WRONLY | OFlag::O_NONBLOCK, Mode::empty())?,
             argument as i64,
         ),
-        _ => return Ok(Verdict::Continue),
+        // Landlock's rules for these are the same whether tb asks or not.
+        (Act::MakeNode | Act::Truncate, _) => return Ok(Verdict::Continue),
+        // It links a descriptor's file, which has no path to decide on.
+        _ => Err(nix::Error::ELOOP),
     }
     .map(|()| Verdict::Done)
 }
 
+/// One of the program's descriptors, for tb.
+pub(crate) fn copy_descriptor(process: Task, descriptor: u64) -> nix::Result<File> {
+    let theirs = tb_supervisor::open_pidfd(process)?;
+    // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
+    unsafe {
+        let copy = libc::syscall(libc::SYS_pidfd_getfd, theirs.as_raw_fd(), descriptor, 0);
+        Ok(File::from_raw_fd(nix::Error::result(copy)? as i32))
+    }
+}
+
 pub(crate) fn bind(
-    process: Task,
-    descriptor: u64,
+    root: &File,
+    socket: &File,
     path: &Path,
     can_be_swapped: bool,
 ) -> nix::Result<Verdict> {
-    let theirs = tb_supervisor::open_pidfd(process)?;
-    // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
-    let socket = unsafe {
-        let copy = libc::syscall(libc::SYS_pidfd_getfd, theirs.as_raw_fd(), descriptor, 0);
-        OwnedFd::from_raw_fd(nix::Error::result(copy)? as i32)
-    };
     // The socket remembers the path, so that is its own unless the program could swap a part of it.
-    let (directory, name) = entry(path)?;
+    let (directory, name) = entry(root, path)?;
     let pinned = Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name);
-    let address = nix::sys::socket::UnixAddr::new(if can_be_swapped { &*pinned } else { path })?;
-    nix::sys::socket::bind(socket.as_raw_fd(), &address).map(|()| Verdict::Done)
+    let address = socket::UnixAddr::new(if can_be_swapped { &*pinned } else { path })?;
+    socket::bind(socket.as_raw_fd(), &address).map(|()| Verdict::Done)
+}
+
+/// Binds or connects a socket, as `operation` does.
+pub(crate) fn reach(socket: &File, operation: &Operation, to: SocketAddr) -> nix::Result<Verdict> {
+    let own: SockaddrStorage = socket::getsockname(socket.as_raw_fd())?;
+    let to = SockaddrStorage::from(match to {
+        SocketAddr::V4(to) if own.family() == Some(AddressFamily::Inet6) => {
+            SocketAddr::from((to.ip().to_ipv6_mapped(), to.port()))
+        }
+        to => to,
+    });
+    if operation.name() == "bind" {
+        return socket::bind(socket.as_raw_fd(), &to).map(|()| Verdict::Done);
+    }
+    let socket = socket.try_clone().or(Err(nix::Error::EMFILE))?;
+    Ok(Verdict::Later(Box::new(move || match socket::connect(socket.as_raw_fd(), &to) {
+        Ok(()) => Verdict::Done,
+        Err(errno) => Verdict::Fail(errno as i32),
+    })))
 }

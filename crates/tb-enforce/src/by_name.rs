@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use tb_abi::{promise::Promises, threadbox::answer};
 use tb_learn::{is_left_out, reads_limits, thread_row};
 use tb_policy::{PathPattern, Program, Promise, Rule, Thread};
-use tb_supervisor::{Call, Entry, Observer, Task, Verdict, proc};
+use tb_supervisor::{Call, Entry, Task, Verdict, proc};
 use tb_threadbox::referee::{Referee, demand, exemption};
 use tb_trace::rootless::{Inspector, Loader};
 
@@ -25,7 +25,6 @@ struct State {
 
 pub(crate) struct ByName<'a> {
     sandbox: &'a Sandbox<'a>,
-    reporter: &'a mut dyn Reporter,
     /// For threads that declare promises of their own, which hold as well.
     referee: Referee,
     tasks: HashMap<Task, State>,
@@ -57,11 +56,11 @@ impl State {
 }
 
 impl<'a> ByName<'a> {
-    pub(crate) fn new(sandbox: &'a Sandbox, reporter: &'a mut dyn Reporter) -> Self {
-        Self { sandbox, reporter, referee: Referee::new(answer::TB), tasks: HashMap::default() }
+    pub(crate) fn new(sandbox: &'a Sandbox) -> Self {
+        Self { sandbox, referee: Referee::new(answer::TB), tasks: HashMap::default() }
     }
 
-    fn by_name(&mut self, call: &Call) -> Verdict {
+    fn by_name(&mut self, call: &Call, reporter: &mut dyn Reporter) -> Verdict {
         // Before its exec, the first task is still tb's.
         let Some(state) = self.tasks.get_mut(&call.task) else { return Verdict::Continue };
         let program = self.sandbox.policy.programs.get(&state.program);
@@ -102,7 +101,7 @@ impl<'a> ByName<'a> {
             } else {
                 Promise::each(lacking).collect()
             };
-            self.reporter.violation(Violation {
+            reporter.violation(Violation {
                 program: state.program.clone(),
                 thread,
                 rule,
@@ -111,16 +110,14 @@ impl<'a> ByName<'a> {
             Verdict::Kill
         })
     }
-}
 
-impl Observer for ByName<'_> {
-    fn intercepted(&mut self, call: &Call) -> Verdict {
+    pub(crate) fn rule(&mut self, call: &Call, reporter: &mut dyn Reporter) -> Verdict {
         let (verdict, notice) = self.referee.rule(call);
-        notice.into_iter().for_each(|notice| self.reporter.notice(notice));
-        if let Verdict::Continue = verdict { self.by_name(call) } else { verdict }
+        notice.into_iter().for_each(|notice| reporter.notice(notice));
+        if let Verdict::Continue = verdict { self.by_name(call, reporter) } else { verdict }
     }
 
-    fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
+    pub(crate) fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
         // What it inherits is the name that its parent had, whatever it has been given since.
         let Some(State { program, name, .. }) = self.tasks.get(&parent) else { return };
         let state = State {
@@ -133,7 +130,7 @@ impl Observer for ByName<'_> {
         self.tasks.insert(task, state);
     }
 
-    fn executed(&mut self, task: Task, former: Task, entry: Entry) {
+    pub(crate) fn executed(&mut self, task: Task, former: Task, entry: Entry) {
         let is_launched = self.tasks.remove(&former).is_none();
         let executable = fs::read_link(format!("/proc/{task}/exe")).unwrap_or_default();
         let (policy, own) =
@@ -149,11 +146,7 @@ impl Observer for ByName<'_> {
         );
     }
 
-    fn exited(&mut self, task: Task) {
+    pub(crate) fn exited(&mut self, task: Task) {
         self.tasks.remove(&task);
-    }
-
-    fn outlived(&mut self, processes: usize) {
-        self.reporter.outlived(processes);
     }
 }

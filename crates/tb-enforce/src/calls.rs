@@ -23,6 +23,10 @@ pub(crate) fn is_signal(call: Syscall) -> bool {
     SIGNALS.contains(&call.native_name())
 }
 
+pub(crate) fn is_exec(call: Syscall) -> bool {
+    EXECS.contains(&call.native_name())
+}
+
 pub(crate) struct Calls {
     pub(crate) plan: Plan,
     /// With `--as pledge`. The plan then holds only what the loader and libc need.
@@ -42,9 +46,7 @@ impl Calls {
         let mut rules =
             if promises.is_some() { tree.runtime.syscalls.clone() } else { tree.rules() };
         // The loader phase starts with an exec, which is tb's unless a thread makes one too.
-        rules.retain(|&rule| {
-            !EXECS.contains(&rule.call.native_name()) || (promises.is_none() && allows(&own, rule))
-        });
+        rules.retain(|&rule| !is_exec(rule.call) || (promises.is_none() && allows(&own, rule)));
         let mut plan = Plan::new(rules);
         if promises.is_some() && !tree.runtime.paths.is_empty() {
             plan.imply(
@@ -62,6 +64,12 @@ impl Calls {
             .any(|rule| rule.call.native_name() == "prctl" && rule.tests() == DECLARATION);
         if has_threadbox {
             plan.imply("prctl(PR_SET_NO_NEW_PRIVS)", "Threadbox sets it");
+        }
+        if plan.allows(Rule::spelled(&format!("ioctl({})", libc::SECCOMP_IOCTL_NOTIF_RECV))) {
+            plan.imply(
+                "rt_sigsuspend clock_nanosleep",
+                "a tb inside waits so when it has no listener",
+            );
         }
         Self {
             plan,
@@ -103,19 +111,20 @@ impl Calls {
         cases
     }
 
-    /// A violation goes to the listener, and so does an allowed call that is `brokered`.
-    pub(crate) fn verdicts(&self, brokered: impl Fn((Syscall, &[Test])) -> bool) -> Verdicts {
-        let mut verdicts = Verdicts::new(NOTIFY);
+    /// An allowed call that is `brokered` goes to the listener.
+    pub(crate) fn verdicts(
+        &self,
+        brokered: impl Fn((Syscall, &[Test])) -> bool,
+        violation: u32,
+    ) -> Verdicts {
+        let mut verdicts = Verdicts::new(violation);
         verdicts.hide_newer_calls();
         let cases = self.cases();
         let allowed_first = cases.iter().take_while(|(.., is_allowed)| *is_allowed).count();
         let add = |verdicts: &mut Verdicts, cases: &[Case]| {
             for (call, tests, is_allowed) in cases {
-                verdicts.add(
-                    *call,
-                    tests,
-                    if *is_allowed && !brokered((*call, tests)) { ALLOW } else { NOTIFY },
-                );
+                let allowed = if brokered((*call, tests)) { NOTIFY } else { ALLOW };
+                verdicts.add(*call, tests, if *is_allowed { allowed } else { violation });
             }
         };
         add(&mut verdicts, &cases[..allowed_first]);
@@ -127,6 +136,10 @@ impl Calls {
             .refusals
             .iter()
             .for_each(|refusal| verdicts.add(refusal.call, &refusal.tests, fail(refusal.errno)));
+        if violation != NOTIFY {
+            // Only a listener can tell whether a process is signalling itself.
+            SIGNALS.iter().for_each(|name| verdicts.add_for_each_abi(name, &[], fail(libc::EPERM)));
+        }
         if self.refuses_opens_softly {
             // No path is granted for such an open, and a path that is refused gives EACCES.
             OPENS.iter().for_each(|name| verdicts.add_for_each_abi(name, &[], fail(libc::EACCES)));

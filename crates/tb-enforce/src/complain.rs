@@ -6,22 +6,38 @@ use std::{
 };
 
 use tb_abi::spec::whom;
-use tb_learn::{Observations, accesses, endpoint, is_left_out, landlock::ports, threadbox};
+use tb_learn::{Observations, accesses, is_left_out, threadbox};
 use tb_policy::{
-    Access, Endpoint, Host, PathPattern, Policy, Promise, Rule, Variables,
+    Access, Endpoint, PathPattern, Policy, Promise, Rule,
     event::Operation,
-    filter::{ALLOW, NOTIFY, Verdicts},
+    filter::{ALLOW, NO_SUCH_CALL, NOTIFY, Verdicts},
     grant::PathIndex,
     signature::{Field, Signature, Source},
 };
+use tb_supervisor::Call;
 
-use crate::{Mechanism, Remedy, Sandbox, Violation};
+use crate::{Mechanism, Remedy, Sandbox, Violation, broker::is_enforced, calls::is_exec, spelled};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Complaint {
     Call(Violation),
-    Port { program: PathPattern, thread: String, endpoint: Endpoint },
-    Path { program: PathPattern, thread: String, path: PathPattern, access: BTreeSet<Access> },
+    /// A `deny` rule is about it.
+    Denied {
+        program: PathPattern,
+        thread: String,
+        operation: String,
+    },
+    Port {
+        program: PathPattern,
+        thread: String,
+        endpoint: Endpoint,
+    },
+    Path {
+        program: PathPattern,
+        thread: String,
+        path: PathPattern,
+        access: BTreeSet<Access>,
+    },
 }
 
 /// The registers of an operation, as far as a filter looks at them.
@@ -91,14 +107,34 @@ impl Sandbox<'_> {
     }
 
     pub fn complaints(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
-        if self.mechanism == Mechanism::Threadbox {
-            return self.lacking_promises(observations);
-        }
-        let (verdicts, paths) = (self.calls.verdicts(|_| false), PathIndex::new(&self.paths));
+        let mut complaints = match self.mechanism {
+            Mechanism::Nothing => BTreeSet::new(),
+            Mechanism::Threadbox => self.lacking_promises(observations),
+            _ => self.lacking_grants(observations),
+        };
+        observations.visit(|executable, thread, operation| {
+            let (syscall, arguments) = (operation.call, registers(operation));
+            let call = Call { task: 0, syscall, arguments, instruction: 0 };
+            let is_start = thread.is_none() && is_exec(syscall);
+            let is_refused = self.rules.refusal(&call).is_some_and(|it| it != NO_SUCH_CALL);
+            if (is_refused && !is_start) || self.rules.denial(operation).is_some() {
+                complaints.insert(Complaint::Denied {
+                    program: self.program_name(executable),
+                    thread: thread.unwrap_or("main").to_owned(),
+                    operation: operation.describe(|path| self.variables.generalise(path)),
+                });
+            }
+        });
+        complaints
+    }
+
+    fn lacking_grants(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
+        let (verdicts, paths) =
+            (self.calls.verdicts(|_| false, NOTIFY), PathIndex::new(&self.paths));
         let mut complaints = BTreeSet::new();
         let (learned, mut refused_paths) = (observations.learn().policy, BTreeMap::new());
         observations.visit(|executable: &Path, thread, operation| {
-            let is_start = thread.is_none() && operation.name().starts_with("execve");
+            let is_start = thread.is_none() && is_exec(operation.call);
             let (program, thread) =
                 (|| self.program_name(executable), || thread.unwrap_or("main").to_owned());
             if !is_start && !operation.through_ring && self.would_stop(&verdicts, operation) {
@@ -108,13 +144,9 @@ impl Sandbox<'_> {
                 return;
             }
             for (path, access) in accesses(operation).filter(|_| operation.succeeded()) {
-                let is_enforced = |kind: &&Access| {
-                    !matches!(kind, Access::Stat | Access::Attributes | Access::Connect)
-                };
                 let refused = access
                     .iter()
-                    .filter(is_enforced)
-                    .filter(|&&kind| !paths.covers(&Variables::default().generalise(path), kind));
+                    .filter(|&&kind| is_enforced(kind) && !paths.covers(&spelled(path), kind));
                 for &kind in refused {
                     // It is spelled as learning would, so that the advice holds for the next run too.
                     let (exact, its) =
@@ -131,11 +163,7 @@ impl Sandbox<'_> {
                         .insert(kind);
                 }
             }
-            if let Some(endpoint) =
-                endpoint(operation, false).filter(|_| self.mechanism != Mechanism::Pledge)
-                && let Host::Tcp(_, Some(port)) = endpoint.host
-                && ports(&self.tree, endpoint.direction).is_some_and(|ports| !ports.contains(&port))
-            {
+            if let Some(endpoint) = self.lacking_port(operation) {
                 complaints.insert(Complaint::Port {
                     program: program(),
                     thread: thread(),

@@ -1,7 +1,15 @@
 //! Decides the calls that a sandbox's filter sends to the listener.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use tb_abi::threadbox::answer;
 use tb_learn::{
     is_left_out,
@@ -9,19 +17,27 @@ use tb_learn::{
     thread_row,
 };
 use tb_policy::{
-    PathPattern, Pledge, Promise, Rule,
+    Access, PathPattern, Pledge, Promise, Rule,
     event::Operation,
-    filter::{ALLOW, Verdicts},
+    filter::{ALLOW, NOTIFY, Verdicts},
     text::escape,
 };
 use tb_supervisor::{
-    Call, Observer, Verdict,
+    Call, Entry, Observer, Task, Verdict,
     proc::{self, TaskStatus},
 };
 use tb_threadbox::referee::Referee;
 use tb_trace::rootless::Inspector;
 
-use crate::{Reporter, Sandbox, broker::Broker};
+use crate::{
+    Deed, Mechanism, Reporter, Sandbox, Trail,
+    acts::{self, Act},
+    asking::{Asking, Lacks},
+    broker::Broker,
+    by_name::ByName,
+    calls::{self, is_signal},
+    errand::{self, Errand},
+};
 
 /// A call that a sandbox does not allow.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,14 +86,56 @@ impl Sandbox<'_> {
     }
 }
 
+/// What the rules on calls make of one.
+enum Standing {
+    Allowed,
+    Lacking,
+    Settled(Verdict),
+}
+
+/// What an allowed call comes to.
+enum Sequel {
+    Now(Verdict),
+    Errand(Box<Errand>),
+}
+
+impl Sequel {
+    /// Follows a verdict through, once it is in the trail.
+    fn follow(self, verdict: Verdict, entry: Option<(&Trail, &Deed)>) -> Verdict {
+        let (verdict, errand) = match (verdict, self) {
+            (Verdict::Continue, Self::Now(verdict)) => (verdict, None),
+            (Verdict::Continue, Self::Errand(errand)) => (Verdict::Continue, Some(errand)),
+            (verdict, _) => (verdict, None),
+        };
+        let verdict = match entry {
+            Some((trail, deed)) => trail.record(deed, verdict),
+            None => verdict,
+        };
+        match (verdict, errand) {
+            (Verdict::Continue, Some(errand)) => errand.run(),
+            (verdict, _) => verdict,
+        }
+    }
+}
+
 pub(crate) struct Guard<'a> {
     sandbox: &'a Sandbox<'a>,
-    /// What calls would get if there were no broker.
-    unbrokered: Verdicts,
+    /// What calls would get if there were no broker and no restrictions.
+    granted: Verdicts,
     broker: Broker<'a>,
+    by_name: Option<ByName<'a>>,
+    asking: Option<Arc<Asking>>,
     inspector: Inspector,
     referee: Referee,
     reporter: &'a mut dyn Reporter,
+}
+
+fn executable_of(task: Task) -> PathBuf {
+    fs::read_link(format!("/proc/{task}/exe")).unwrap_or_default()
+}
+
+fn errno_of(action: u32) -> Verdict {
+    Verdict::Fail((action & libc::SECCOMP_RET_DATA) as i32)
 }
 
 impl<'a> Guard<'a> {
@@ -86,66 +144,199 @@ impl<'a> Guard<'a> {
         broker: Broker<'a>,
         reporter: &'a mut dyn Reporter,
     ) -> Self {
+        let Sandbox { policy, mechanism, variables, .. } = sandbox;
+        let asking = |asker| Arc::new(Asking::new(asker, policy, *mechanism, variables.clone()));
         Self {
             sandbox,
-            unbrokered: sandbox.calls.verdicts(|_| false),
+            granted: sandbox.granted(|_| false, NOTIFY),
             broker,
+            by_name: (*mechanism == Mechanism::Threadbox).then(|| ByName::new(sandbox)),
+            asking: sandbox.options.asker.clone().map(asking),
             inspector: Inspector::default(),
             referee: Referee::new(answer::TB),
             reporter,
         }
     }
 
-    fn report(&mut self, call: &Call, status: &TaskStatus, operation: &Operation) {
-        let executable = fs::read_link(format!("/proc/{}/exe", call.task)).unwrap_or_default();
+    fn deed(&self, task: Task, operation: &Operation) -> Deed {
+        let (status, executable) = (TaskStatus::of(task), executable_of(task));
         let name = |task| proc::name(task).trim_ascii_end().to_vec();
-        let (process, own) = (status.number("Tgid").unwrap_or(call.task), name(call.task));
-        let program = self.sandbox.policy.programs.get(&self.sandbox.program_name(&executable));
-        let is_listed = program.is_some_and(|program| program.threads.contains_key(&escape(&own)));
+        let (process, own) = (status.number("Tgid").unwrap_or(task), name(task));
+        let program = self.sandbox.program_name(&executable);
+        let its = self.sandbox.policy.programs.get(&program);
+        let is_listed = its.is_some_and(|its| its.threads.contains_key(&escape(&own)));
         // A name that the first thread has too was only inherited, unless the policy knows it.
         let given = (is_listed || own != name(process)).then_some(&own[..]);
-        let is_forked = status.number("PPid").is_some_and(|parent| {
-            fs::read_link(format!("/proc/{parent}/exe")).is_ok_and(|theirs| theirs == executable)
-        });
-        let thread = thread_row(given, process == call.task, is_forked);
-        self.reporter.violation(self.sandbox.violation(&executable, thread, operation));
+        let is_forked = status.number("PPid").is_some_and(|it| executable_of(it) == executable);
+        Deed {
+            program,
+            thread: thread_row(given, process == task, is_forked),
+            process,
+            task,
+            operation: operation.describe(|path| self.sandbox.variables.generalise(path)),
+        }
+    }
+
+    fn violated(&mut self, task: Task, operation: &Operation) -> Verdict {
+        let thread = self.deed(task, operation).thread;
+        self.reporter.violation(self.sandbox.violation(&executable_of(task), thread, operation));
+        Verdict::Kill
+    }
+
+    fn standing(&mut self, call: &Call) -> Standing {
+        let is_open = acts::act_of(call.syscall).is_some_and(|(act, _)| act == Act::Open);
+        let action = match self.sandbox.rules.refusal(call) {
+            Some(action) => return Standing::Settled(errno_of(action)),
+            None => self.granted.verdict(call.syscall, call.arguments),
+        };
+        let verdict = match (action, &mut self.by_name) {
+            (NOTIFY, Some(by_name)) => by_name.rule(call, self.reporter),
+            (ALLOW, None) if self.sandbox.calls.has_threadbox => {
+                let (verdict, notice) = self.referee.rule(call);
+                notice.into_iter().for_each(|notice| self.reporter.notice(notice));
+                verdict
+            }
+            (ALLOW, _) => Verdict::Continue,
+            (NOTIFY, None) if is_signal(call.syscall) => {
+                let (status, target) = (TaskStatus::of(call.task), call.arguments[0] as u32);
+                let is_itself =
+                    ["NStgid", "NSpid"].iter().any(|id| status.number(id) == Some(target));
+                return if is_itself { Standing::Allowed } else { Standing::Lacking };
+            }
+            (NOTIFY, None) => return Standing::Lacking,
+            _ if is_open && self.asking.is_some() => return Standing::Lacking,
+            _ => errno_of(action),
+        };
+        if let Verdict::Continue = verdict { Standing::Allowed } else { Standing::Settled(verdict) }
+    }
+
+    fn decide(&mut self, call: &Call, standing: Standing) -> Verdict {
+        let Sandbox { rules, options, .. } = self.sandbox;
+        // What tb alone decides must not rest on links that have changed since it last looked.
+        let is_exec = calls::is_exec(call.syscall);
+        if is_exec || self.broker.takes_all() {
+            self.inspector.refresh();
+        }
+        let (mut operation, link_text) = self.inspector.inspect(call);
+        self.broker.clarify(call, &mut operation);
+        let mut is_logged = rules.log(call, &operation);
+        let denial = rules.denial(&operation).map(|errno| Verdict::Fail(errno.0.into()));
+
+        let mut lacks = Lacks { call: matches!(standing, Standing::Lacking), ..Lacks::default() };
+        let (mut verdict, mut sequel) = (Verdict::Continue, Sequel::Now(Verdict::Continue));
+        match (standing, denial) {
+            (Standing::Settled(settled), _) | (_, Some(settled)) => verdict = settled,
+            (Standing::Lacking, _) if is_left_out(&operation) => {
+                verdict = Verdict::Fail(libc::EACCES)
+            }
+            (Standing::Lacking, _) if self.asking.is_none() => {
+                verdict = self.violated(call.task, &operation)
+            }
+            _ if !is_logged && !self.broker.takes_all() => {
+                sequel = self.serve(call, &operation, link_text, false);
+            }
+            _ => {
+                let was_granted = |path: &Path, access| {
+                    self.asking.as_ref().is_some_and(|asking| asking.grants(path, access))
+                };
+                lacks.paths = self.broker.lacks(call, &operation, was_granted);
+                lacks.port = self.sandbox.lacking_port(&operation);
+                let may_be_futile = is_exec || !lacks.paths.is_empty();
+                if let Some(errno) =
+                    may_be_futile.then(|| self.broker.futile(call, &operation)).flatten()
+                {
+                    // Looking for a command in PATH is not running it.
+                    is_logged &= !is_exec;
+                    (lacks.paths, sequel) = (Vec::new(), Sequel::Now(Verdict::Fail(errno as i32)));
+                } else {
+                    sequel = self.serve(call, &operation, link_text, lacks.port.is_some());
+                }
+                self.asking.iter().for_each(|asking| asking.update(call, &mut lacks));
+                if !lacks.is_empty() && (self.asking.is_none() || is_left_out(&operation)) {
+                    verdict = Verdict::Fail(libc::EACCES);
+                }
+            }
+        }
+
+        let trail = options.trail.clone().filter(|_| is_logged);
+        let is_open_question = matches!(verdict, Verdict::Continue) && !lacks.is_empty();
+        let Some(asking) = self.asking.clone().filter(|_| is_open_question) else {
+            let deed = is_logged.then(|| self.deed(call.task, &operation));
+            let verdict = sequel.follow(verdict, trail.as_ref().zip(deed.as_ref()));
+            if let Verdict::Done = verdict {
+                self.inspector.refresh();
+            }
+            return verdict;
+        };
+        let (call, deed) = (*call, self.deed(call.task, &operation));
+        Verdict::Later(Box::new(move || match errand::set_thread_apart() {
+            Err(errno) => Verdict::Fail(errno as i32),
+            Ok(()) => {
+                let verdict = asking.settle(&call, &deed, &operation, lacks);
+                sequel.follow(verdict, trail.as_ref().zip(Some(&deed)))
+            }
+        }))
+    }
+
+    fn serve(
+        &self,
+        call: &Call,
+        operation: &Operation,
+        link_text: Vec<u8>,
+        on_port: bool,
+    ) -> Sequel {
+        match self.broker.errand(call, operation, link_text, on_port) {
+            Ok(errand) => Sequel::Errand(errand.into()),
+            Err(verdict) => Sequel::Now(verdict),
+        }
     }
 }
 
 impl Observer for Guard<'_> {
     fn intercepted(&mut self, call: &Call) -> Verdict {
-        let is_allowed = self.unbrokered.verdict(call.syscall, call.arguments) == ALLOW;
-        if is_allowed && self.sandbox.calls.has_threadbox {
-            let (verdict, notice) = self.referee.rule(call);
-            notice.into_iter().for_each(|notice| self.reporter.notice(notice));
-            if !matches!(verdict, Verdict::Continue) || !self.broker.is_needed() {
-                return verdict;
+        self.broker.note(call);
+        let is_brokered = self.broker.is_needed() && acts::act_of(call.syscall).is_some();
+        match self.standing(call) {
+            standing if is_brokered || self.sandbox.rules.concern(call) => {
+                self.decide(call, standing)
             }
+            Standing::Lacking => self.decide(call, Standing::Lacking),
+            Standing::Allowed => Verdict::Continue,
+            Standing::Settled(verdict) => verdict,
         }
-        let (operation, link_text) = self.inspector.inspect(call);
-        if is_allowed {
-            let verdict = self.broker.serve(call, &operation, &link_text);
-            if let Verdict::Done = verdict {
-                self.inspector.refresh();
-            }
-            return verdict;
-        }
-        if is_left_out(&operation) {
-            return Verdict::Fail(libc::EACCES);
-        }
-        let status = TaskStatus::of(call.task);
-        let is_itself = ["NStgid", "NSpid"]
-            .iter()
-            .any(|id| status.number(id) == Some(call.arguments[0] as u32));
-        if is_itself && crate::calls::is_signal(call.syscall) {
-            return Verdict::Continue;
-        }
-        self.report(call, &status, &operation);
-        Verdict::Kill
     }
 
-    fn intercepted_launch(&mut self, _call: &Call) -> Verdict {
-        Verdict::Continue
+    fn intercepted_launch(&mut self, call: &Call) -> Verdict {
+        match self.sandbox.rules.concern(call) {
+            true => self.decide(call, Standing::Allowed),
+            false => Verdict::Continue,
+        }
+    }
+
+    fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
+        self.broker.spawned(parent, task);
+        self.by_name.iter_mut().for_each(|by_name| by_name.spawned(parent, task, is_thread));
+    }
+
+    fn executed(&mut self, task: Task, former: Task, entry: Entry) {
+        self.broker.spawned(former, task);
+        self.by_name.iter_mut().for_each(|by_name| by_name.executed(task, former, entry));
+        // tb cannot make an exec for the program, so it checks what the kernel has really loaded.
+        let Some(asking) = self.asking.as_ref().filter(|_| self.sandbox.asks_about_files()) else {
+            return;
+        };
+        let file = executable_of(task);
+        let is_nameless = file.as_os_str().as_encoded_bytes().starts_with(b"/memfd:");
+        if !asking.let_run(former, &file)
+            && !is_nameless
+            && !self.broker.grants(&file, Access::Execute)
+        {
+            let _ = kill(Pid::from_raw(task as i32), Signal::SIGKILL);
+        }
+    }
+
+    fn exited(&mut self, task: Task) {
+        self.by_name.iter_mut().for_each(|by_name| by_name.exited(task));
     }
 
     fn tick(&mut self) {

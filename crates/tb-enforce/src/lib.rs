@@ -1,32 +1,49 @@
 //! Enforces a policy on a whole tree of programs, without root.
 
 mod acts;
+mod asking;
 mod broker;
 mod by_name;
 mod calls;
 mod complain;
+mod errand;
 mod files;
 mod guard;
+mod launch;
 pub mod lsm;
+mod question;
+mod rules;
+mod trail;
+mod twins;
+mod view;
+mod witness;
+mod zones;
 
-use std::{os::fd::AsRawFd, path::PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 pub use complain::Complaint;
 pub use files::abi as landlock_abi;
 pub use guard::{Remedy, Violation};
-use tb_abi::promise::Promises;
+pub use question::{Answer, Asker, Question};
 use tb_learn::landlock::{self, PathError};
-use tb_policy::{Access, PathPattern, Paths, Policy, Program, Variables};
-use tb_supervisor::{
-    Ending, Launch, LaunchError, Signals, Supervisor, Tracing, filter::install_with_listener,
+use tb_policy::{
+    Access, Direction, Endpoint, Host, Matter, PathPattern, Paths, Policy, Program, Restrictions,
+    Variables, event::Operation, text::Printable,
 };
-use tb_threadbox::{filters, notice::Notice};
+use tb_supervisor::{Launch, LaunchError};
+use tb_threadbox::notice::Notice;
 use tb_trace::{
     OUTPUTS,
     executable::{self, Kind},
 };
+pub use trail::{Deed, Trail};
+pub use view::ViewError;
+pub use witness::Witness;
 
-use crate::{broker::Broker, by_name::ByName, calls::Calls, files::Ruleset, guard::Guard};
+use crate::{calls::Calls, rules::Rules};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mechanism {
@@ -36,11 +53,17 @@ pub enum Mechanism {
     Pledge,
     /// Each thread's promises, by its name.
     Threadbox,
+    /// Only the restrictions. This holds for a policy that has those and no programs.
+    Nothing,
 }
 
 impl Mechanism {
     fn limits_paths(self) -> bool {
         matches!(self, Self::SeccompAndLandlock | Self::Pledge)
+    }
+
+    fn limits_ports(self) -> bool {
+        self == Self::SeccompAndLandlock
     }
 }
 
@@ -52,7 +75,7 @@ pub enum Error {
         "this kernel cannot enforce {part}, which needs {need}; use such a kernel, or `--as seccomp` to enforce only syscalls"
     )]
     Kernel { part: &'static str, need: &'static str },
-    #[error("the program makes {} and runs it, which Landlock allows only in a directory that is granted whole; make its directory beforehand, keep secrets out of it, and learn again", tb_policy::text::Printable(.0))]
+    #[error("the program makes {} and runs it, which Landlock allows only in a directory that is granted whole; make its directory beforehand, keep secrets out of it, and learn again", Printable(.0))]
     MadeAndRun(PathPattern),
     #[error("Landlock refused a rule")]
     Landlock(#[from] ::landlock::RulesetError),
@@ -60,6 +83,20 @@ pub enum Error {
         "the policy has too many rules on arguments for one seccomp filter; allow a call whole, such as `ioctl`"
     )]
     FilterTooLong,
+    #[error("cannot deny `{}`: {remedy}", Printable(.matter))]
+    Undeniable { matter: Matter, remedy: &'static str },
+    #[error(
+        "tb is under another seccomp listener, such as that of an outer `tb run`, and needs its own for {0}; leave that to the outer sandbox, or run tb outside it"
+    )]
+    Nested(&'static str),
+    #[error(
+        "tb cannot ask under `--as threadbox`; leave `--as` out, and the answers add promises too"
+    )]
+    AsksByName,
+    #[error("the policy has `log` rules, and there is no audit trail to write to")]
+    NoTrail,
+    #[error(transparent)]
+    View(#[from] ViewError),
     #[error(transparent)]
     Launch(#[from] LaunchError),
 }
@@ -73,25 +110,80 @@ pub trait Reporter {
     fn outlived(&mut self, processes: usize);
 }
 
+/// What a run has besides its policy.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Is asked about what the policy lacks, which is otherwise refused.
+    pub asker: Option<Arc<dyn Asker>>,
+    /// Running a policy with `log` rules needs one.
+    pub trail: Option<Trail>,
+    /// Files that the program must not change, such as the policy that answers go to. The trail is one.
+    pub protected: Vec<PathBuf>,
+}
+
+impl Options {
+    fn own_files(&self) -> impl Iterator<Item = PathBuf> {
+        let trail = self.trail.as_ref().and_then(|trail| trail.path.clone());
+        self.protected.iter().filter_map(|file| std::path::absolute(file).ok()).chain(trail)
+    }
+}
+
 /// A policy, made ready for one run from one directory.
 pub struct Sandbox<'a> {
     policy: &'a Policy,
     tree: Program,
     mechanism: Mechanism,
+    options: Options,
     variables: Variables,
     /// With their variables put in.
     paths: Paths,
+    /// Those of them that are the broker's to serve.
+    brokered: Paths,
     calls: Calls,
+    rules: Rules,
+}
+
+/// A path as it is, with no variable.
+fn spelled(path: &Path) -> PathPattern {
+    Variables::default().generalise(path)
+}
+
+fn expand(pattern: &PathPattern, variables: &Variables) -> Result<PathPattern, PathError> {
+    variables.expand(pattern).ok_or_else(|| PathError::Unset(pattern.clone()))
+}
+
+/// Whether a process other than the first may need a path in `/proc/self`, for which a Landlock
+/// rule serves only one.
+fn is_needed_by_children(policy: &Policy, path: &PathPattern) -> bool {
+    policy.programs.iter().any(|(name, program)| {
+        let is_child = !policy.launched.contains(name)
+            || program.threads.keys().any(|thread| thread.contains("forked"));
+        is_child && (program.paths.contains_key(path) || program.runtime.paths.contains_key(path))
+    })
 }
 
 impl<'a> Sandbox<'a> {
-    pub fn new(policy: &'a Policy, mechanism: Mechanism, launch: &Launch) -> Result<Self, Error> {
+    pub fn new(
+        policy: &'a Policy,
+        mechanism: Mechanism,
+        launch: &Launch,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let is_asking = options.asker.is_some();
+        let only_restricts =
+            policy.programs.is_empty() && policy.restrictions != Restrictions::default();
+        let mechanism = match mechanism {
+            Mechanism::Threadbox if is_asking => return Err(Error::AsksByName),
+            _ if only_restricts && !is_asking => Mechanism::Nothing,
+            mechanism => mechanism,
+        };
         let (tree, variables) = (policy.tree(), launch.variables());
-        let mut paths = Paths::new();
+        let everything = (PathPattern::from_spelling("/*"), Access::ALL.iter().copied().collect());
+        let mut paths = Paths::from([everything]);
         if mechanism.limits_paths() {
             paths = landlock::expand(&tree, &variables, |secret| secret.exists())?;
             let mut grant = |file: PathBuf, access| {
-                paths.entry(Variables::default().generalise(&file)).or_default().insert(access);
+                paths.entry(spelled(&file)).or_default().insert(access);
             };
             // The program can write to these already, and `/dev/stderr` leads to them.
             let outputs = OUTPUTS.iter().filter_map(|stream| std::fs::canonicalize(stream).ok());
@@ -106,79 +198,57 @@ impl<'a> Sandbox<'a> {
         if let Some((path, _)) = paths.iter().find(is_run_from_nowhere) {
             return Err(Error::MadeAndRun(path.clone()));
         }
-        Ok(Self { calls: Calls::new(&tree, mechanism), policy, tree, mechanism, variables, paths })
-    }
-
-    /// Whether a process other than the first may need a path in `/proc/self`, for which a Landlock
-    /// rule serves only one.
-    fn is_needed_by_children(&self, path: &PathPattern) -> bool {
-        self.policy.programs.iter().any(|(name, program)| {
-            let is_child = !self.policy.launched.contains(name)
-                || program.threads.keys().any(|thread| thread.contains("forked"));
-            is_child
-                && (program.paths.contains_key(path) || program.runtime.paths.contains_key(path))
+        let asks_about_files = is_asking && mechanism.limits_paths();
+        Ok(Self {
+            rules: Rules::new(
+                &policy.restrictions,
+                (&options, asks_about_files),
+                &paths,
+                &variables,
+            )?,
+            calls: Calls::new(&tree, mechanism),
+            brokered: broker::own_entries(&paths, |path| is_needed_by_children(policy, path)),
+            policy,
+            tree,
+            mechanism,
+            options,
+            variables,
+            paths,
         })
     }
 
-    /// Runs the program until its whole tree has exited.
-    pub fn run(
-        &self,
-        launch: &Launch,
-        signals: &Signals,
-        reporter: &mut dyn Reporter,
-    ) -> Result<Ending, Error> {
-        let mut ruleset = self.mechanism.limits_paths().then(|| Ruleset::new(self)).transpose()?;
-        let broker =
-            Broker::new(&self.paths, &self.variables, |path| self.is_needed_by_children(path));
-        let is_by_name = self.mechanism == Mechanism::Threadbox;
-        let refereed =
-            (is_by_name || self.calls.has_threadbox).then(|| filters::supervised(Promises::NONE));
-        let needs_referee =
-            |call| refereed.as_ref().is_some_and(|refereed| refereed.may_notify(call));
-        let own = self.calls.verdicts(|case| broker.handles(case) || needs_referee(case.0));
-        let filter = refereed.as_ref().filter(|_| is_by_name).unwrap_or(&own).compile();
-        if filter.0.len() > libc::BPF_MAXINSNS as usize {
-            return Err(Error::FilterTooLong);
-        }
+    fn asks_about_files(&self) -> bool {
+        self.options.asker.is_some() && self.mechanism.limits_paths()
+    }
 
-        let ruleset_descriptor = ruleset.as_ref().map(|ruleset| ruleset.descriptor.as_raw_fd());
-        let prepare = || {
-            launch.become_user()?;
-            nix::sys::prctl::set_no_new_privs()?;
-            ruleset_descriptor.map_or(Ok(()), files::restrict_self)?;
-            install_with_listener(&filter).map(Some)
-        };
-        let may_trace = (broker.is_needed() || refereed.is_some())
-            && !self.tree.syscalls().iter().any(|call| call.native_name() == "ptrace");
-        let tracing = match (is_by_name, may_trace) {
-            (true, _) => Tracing::Always,
-            (_, true) => Tracing::WherePermitted,
-            _ => Tracing::Never,
-        };
-        // SAFETY: `prepare` only makes syscalls.
-        let supervisor = unsafe { Supervisor::launch(launch, signals, tracing, prepare) }?;
-        // The child waits, and only now is it known whose `/proc/self` is meant.
-        if let Some((ruleset, process)) = ruleset.as_mut().zip(supervisor.launched()) {
-            ruleset.allow(&self.paths, process, &self.variables)?;
-        }
-        if is_by_name {
-            return Ok(supervisor.run(&mut ByName::new(self, reporter))?);
-        }
-        Ok(supervisor.run(&mut Guard::new(self, broker, reporter))?)
+    fn granted_ports(&self, direction: Direction) -> Option<std::collections::BTreeSet<u16>> {
+        landlock::ports(&self.tree, direction).filter(|_| self.mechanism.limits_ports())
+    }
+
+    /// The endpoint of an operation on a TCP port that the policy does not grant.
+    fn lacking_port(&self, operation: &Operation) -> Option<Endpoint> {
+        tb_learn::endpoint(operation, false).filter(|Endpoint { direction, host }| {
+            let Host::Tcp(_, Some(port)) = host else { return false };
+            self.granted_ports(*direction).is_some_and(|ports| !ports.contains(port))
+        })
     }
 }
 
-/// The command's own file, and the interpreters and the loader that starting it takes.
-fn command_files(launch: &Launch) -> Vec<PathBuf> {
+/// An executable, and the interpreters and the loader that starting it takes.
+fn files_to_run(first: PathBuf) -> Vec<PathBuf> {
     const MAX_INTERPRETERS: usize = 5;
-    let is_runnable = |file: &PathBuf| {
-        file.is_file() && nix::unistd::access(file, nix::unistd::AccessFlags::X_OK).is_ok()
-    };
-    let first =
-        launch.candidates().into_iter().find(is_runnable).and_then(|file| file.canonicalize().ok());
-    let next = |file: &PathBuf| match executable::kind(file)? {
+    // Reading anything else could block.
+    let next = |file: &PathBuf| match file.is_file().then(|| executable::kind(file))?? {
         Kind::Script(next) | Kind::Dynamic(next) => next.canonicalize().ok(),
         Kind::Static => None,
     };
-    std::iter::successors(first, next).take(MAX_INTERPRETERS + 1).collect()
+    std::iter::successors(Some(first), next).take(MAX_INTERPRETERS + 1).collect()
+}
+
+fn command_files(launch: &Launch) -> Vec<PathBuf> {
+    let is_runnable = |file: &PathBuf| {
+        file.is_file() && nix::unistd::access(file, nix::unistd::AccessFlags::X_OK).is_ok()
+    };
+    let first = launch.candidates().into_iter().find(is_runnable);
+    first.and_then(|file| file.canonicalize().ok()).map(files_to_run).unwrap_or_default()
 }

@@ -140,6 +140,11 @@ impl Verdicts {
         self.cases.entry(call.to_wire()).or_default().push((tests.to_vec(), action));
     }
 
+    /// As [`Self::add`], but ahead of the cases that the call has.
+    pub fn add_first(&mut self, call: Syscall, tests: &[Test], action: u32) {
+        self.cases.entry(call.to_wire()).or_default().insert(0, (tests.to_vec(), action));
+    }
+
     pub fn add_for_each_abi(&mut self, name: &str, tests: &[Test], action: u32) {
         Syscall::all()
             .filter(|call| call.native_name() == name)

@@ -1,7 +1,17 @@
 //! Puts seccomp filters on the calling thread. It allocates nothing, so a forked child may use it.
 
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::LazyLock,
+};
+
 use nix::{errno::Errno, sys::prctl};
 use tb_policy::filter::Filter;
+
+/// Goes in the three spare arguments of the exec that starts the program, so that a filter can tell
+/// that one from the program's own. The exec wipes it from the process.
+pub static LAUNCH_KEY: LazyLock<[u32; 3]> =
+    LazyLock::new(|| [0, 1, 2].map(|part| RandomState::new().hash_one(part) as u32));
 
 /// Sets no_new_privs only if the kernel insists.
 pub fn install(filter: &Filter) -> nix::Result<()> {

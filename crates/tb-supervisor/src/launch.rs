@@ -163,7 +163,7 @@ impl Launch {
         let (argv, envp) = (pointers(&arguments), pointers(&environment));
         let mut shell_argv = [&[SHELL.as_ptr()], &argv[..]].concat();
         let mailbox = Mailbox::new()?;
-        let tb = Pid::this();
+        let (tb, [a, b, c]) = (Pid::this(), *crate::filter::LAUNCH_KEY);
 
         // The child shares tb's descriptors until it execs, which is how it hands one over.
         // SAFETY: this is a fork, and the child makes only plain syscalls until it execs or exits.
@@ -186,7 +186,17 @@ impl Launch {
         let exec = |file: &CStr, argv: &[*const libc::c_char]| {
             mailbox.is_about_to_exec.store(true, SeqCst);
             // SAFETY: both arrays end in null, and their strings are alive.
-            unsafe { libc::execve(file.as_ptr(), argv.as_ptr(), envp.as_ptr()) };
+            unsafe {
+                libc::syscall(
+                    libc::SYS_execve,
+                    file.as_ptr(),
+                    argv.as_ptr(),
+                    envp.as_ptr(),
+                    a,
+                    b,
+                    c,
+                )
+            };
             Errno::last()
         };
         if let Err(errno) = set_up() {

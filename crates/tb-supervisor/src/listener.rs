@@ -2,7 +2,10 @@
 
 use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    sync::atomic::{
+        AtomicBool, AtomicU32, AtomicU64,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -32,6 +35,13 @@ pub(crate) fn cancel_wait() {
     BUFFER.flags.store(1, Relaxed);
 }
 
+static IS_KILL_DUE: AtomicBool = AtomicBool::new(false);
+
+/// Whether a [`Verdict::Later`] has come to [`Verdict::Kill`] since the last time.
+pub(crate) fn take_kill() -> bool {
+    IS_KILL_DUE.swap(false, SeqCst)
+}
+
 pub struct Listener(OwnedFd);
 
 #[derive(Clone, Copy)]
@@ -53,7 +63,7 @@ impl Listener {
     /// Waits for a call, unless `is_cancelled` or until the supervisor is woken.
     pub fn receive(&self, is_cancelled: impl Fn() -> bool) -> Option<Request> {
         BUFFER.flags.store(0, Relaxed);
-        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        std::sync::atomic::compiler_fence(SeqCst);
         if is_cancelled() {
             return None;
         }
@@ -97,7 +107,14 @@ impl Listener {
         let listener = Self(self.0.try_clone()?);
         // Signals must keep going to the supervisor's thread.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let started = std::thread::Builder::new().spawn(move || listener.answer(&request, find()));
+        let started = std::thread::Builder::new().spawn(move || {
+            let verdict = find();
+            if let Verdict::Kill = verdict {
+                IS_KILL_DUE.store(true, SeqCst);
+                listener.kill(&request);
+            }
+            listener.answer(&request, verdict);
+        });
         mask.thread_set_mask()?;
         started.map(drop)
     }

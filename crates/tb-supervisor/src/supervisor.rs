@@ -296,6 +296,7 @@ impl<'a> Supervisor<'a> {
                 self.signals.stop_if_asked()?;
             }
         }
+        self.was_killed |= crate::listener::take_kill();
         if self.was_killed && self.has_children {
             // Some may have been forked while the rest were being killed.
             self.signal_tree(Signal::SIGKILL);

@@ -1,0 +1,143 @@
+//! A call that tb makes in the program's stead: with its user, its umask and its view of the files.
+
+use std::{
+    fs::{self, File},
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use nix::{
+    errno::Errno,
+    sys::stat::{self, Mode},
+};
+use tb_policy::event::Operation;
+use tb_supervisor::{Task, Verdict, proc::TaskStatus};
+
+use crate::acts::{self, Act};
+
+/// Whom a call is made for.
+pub(crate) struct Caller {
+    pub(crate) process: Task,
+    umask: Mode,
+    /// Its user, its group and its other groups, if they are not tb's.
+    ids: Option<(u32, u32, Vec<u32>)>,
+}
+
+impl Caller {
+    /// `None` if tb cannot take on its credentials.
+    pub(crate) fn new(theirs: &TaskStatus, own: &TaskStatus) -> Option<Self> {
+        let (capabilities, needed) = (theirs.mask("CapEff"), own.mask("CapEff"));
+        let is_same = ["Uid", "Gid", "Groups"].iter().all(|it| theirs.field(it) == own.field(it));
+        let ids = if is_same && capabilities & needed == needed {
+            None
+        } else {
+            let groups = theirs.field("Groups")?.split_whitespace().map(|id| id.parse().ok());
+            let user =
+                theirs.number("Uid").filter(|&id| id != 0 && own.number("Uid") == Some(0))?;
+            Some((user, theirs.number("Gid")?, groups.collect::<Option<_>>()?))
+        };
+        let umask = Mode::from_bits_truncate(u32::from_str_radix(theirs.field("Umask")?, 8).ok()?);
+        Some(Self { process: theirs.number("Tgid")?, umask, ids })
+    }
+}
+
+/// Gives the calling thread a umask of its own.
+pub(crate) fn set_thread_apart() -> nix::Result<()> {
+    // SAFETY: the call takes no pointers.
+    Errno::result(unsafe { libc::unshare(libc::CLONE_FS) }).map(drop)
+}
+
+/// libc's wrappers would change every thread of tb.
+fn assume_on_this_thread((user, group, groups): &(u32, u32, Vec<u32>)) -> nix::Result<()> {
+    // SAFETY: the kernel only reads the list, and the other calls take no pointers.
+    unsafe {
+        Errno::result(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
+        Errno::result(libc::syscall(libc::SYS_setresgid, -1, *group, -1))?;
+        Errno::result(libc::syscall(libc::SYS_setresuid, -1, *user, -1)).map(drop)
+    }
+}
+
+pub(crate) enum Job {
+    OnPaths {
+        act: Act,
+        paths: Vec<PathBuf>,
+        argument: u64,
+        link_text: Vec<u8>,
+    },
+    BindPath {
+        socket: File,
+        path: PathBuf,
+        can_be_swapped: bool,
+    },
+    /// A `bind` or a `connect`, which may block.
+    OnPort {
+        socket: File,
+        address: SocketAddr,
+    },
+    /// Opens a file with no name that the program has open already.
+    Reopen(File),
+}
+
+pub(crate) struct Errand {
+    pub(crate) job: Job,
+    pub(crate) operation: Operation,
+    pub(crate) caller: Caller,
+    pub(crate) root: Arc<File>,
+    /// No Landlock rule stands behind tb, so a call that tb cannot make must fail.
+    pub(crate) is_last_word: bool,
+}
+
+/// The file that `/dev/tty` is for a task. For tb it may be another.
+pub(crate) fn terminal_of(task: Task) -> Option<PathBuf> {
+    let device = |task: Task| {
+        let stat = fs::read(format!("/proc/{task}/stat")).ok()?;
+        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        fields.split_whitespace().nth(4)?.parse::<u64>().ok().filter(|&device| device != 0)
+    };
+    const PSEUDO_TERMINALS: u64 = 136;
+    match device(task)? {
+        theirs if Some(theirs) == device(std::process::id()) => Some("/dev/tty".into()),
+        theirs if stat::major(theirs) == PSEUDO_TERMINALS => {
+            Some(Path::new("/dev/pts").join(stat::minor(theirs).to_string()))
+        }
+        _ => None,
+    }
+}
+
+impl Errand {
+    fn perform(&self) -> Verdict {
+        let Self { job, operation, root, .. } = self;
+        let before = stat::umask(self.caller.umask);
+        let verdict = match job {
+            Job::OnPaths { act, paths, argument, link_text } => {
+                let paths = (&*paths[0], paths.get(1).map(|second| &**second));
+                acts::perform(root, *act, operation, paths, *argument, link_text)
+            }
+            Job::BindPath { socket, path, can_be_swapped } => {
+                acts::bind(root, socket, path, *can_be_swapped)
+            }
+            Job::OnPort { socket, address } => acts::reach(socket, operation, *address),
+            Job::Reopen(file) => acts::reopen(file, operation),
+        };
+        stat::umask(before);
+        match verdict {
+            // A link is in the way, which Landlock can judge.
+            Err(Errno::ELOOP) if !self.is_last_word => Verdict::Continue,
+            verdict => verdict.unwrap_or_else(|errno| Verdict::Fail(errno as i32)),
+        }
+    }
+
+    pub(crate) fn run(self) -> Verdict {
+        if self.caller.ids.is_none() {
+            return self.perform();
+        }
+        Verdict::Later(Box::new(move || {
+            let mut ids = self.caller.ids.iter();
+            match set_thread_apart().and_then(|()| ids.try_for_each(assume_on_this_thread)) {
+                Ok(()) => self.perform(),
+                Err(errno) => Verdict::Fail(errno as i32),
+            }
+        }))
+    }
+}
