@@ -2,7 +2,12 @@
 
 mod prompt;
 
-use std::{collections::BTreeSet, io::Write, path::Path, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    io::Write,
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
@@ -204,7 +209,10 @@ fn read_policy(arguments: &Run) -> Result<(Policy, String)> {
         for path in paths {
             // A misspelt path would leave the real one open.
             let real = path.canonicalize().with_context(|| format!("{option} {}", shown(path)))?;
-            entries.insert(Variables::default().generalise(&real));
+            // The links on the way are to be kept too, and a pattern cannot hold `..`.
+            let typed: PathBuf = std::path::absolute(path)?.components().collect();
+            let goes_up = typed.components().any(|part| part == Component::ParentDir);
+            entries.insert(Variables::default().generalise(if goes_up { &real } else { &typed }));
         }
     }
     Ok((policy, text))

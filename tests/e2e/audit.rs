@@ -126,5 +126,7 @@ fn the_broker_acts_as_the_user_that_a_program_has_become() {
     home.run(&[&UNPRIVILEGED[..], &["touch", "made"]].concat()).expect(0);
     assert_eq!(std::os::unix::fs::MetadataExt::uid(&home.0.path("made").metadata().unwrap()), 1);
     home.run(&[&UNPRIVILEGED[..], &["./reach", "creat", "input.txt"]].concat()).expect(13);
-    assert_eq!(trail(&home.0).len(), 2);
+    let truncate = "$> = 1; open F, '+<', 'input.txt' or exit $!";
+    home.run(&["perl", "-e", truncate]).expect(13);
+    assert_eq!(trail(&home.0).len(), 3);
 }

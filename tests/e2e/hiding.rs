@@ -146,6 +146,23 @@ fn a_read_only_path_cannot_be_changed() {
 }
 
 #[test]
+fn a_link_on_the_way_stays_too() {
+    let home = Home::new(&UNPRIVILEGED);
+    let links = "ln -s notes home/second; ln -s second home/first";
+    succeed(home.0.command(&UNPRIVILEGED).args(["sh", "-c", links]));
+    for lines in ["read_only = [\"$HOME/first\"]", "[deny]\n\"write $HOME/first\" = \"EPERM\""] {
+        home.restrict(lines);
+        assert_eq!(home.shell(&[], "cat home/first; touch home/new").expect(0).stdout, "public");
+        for change in ["echo > home/first", "rm home/first", "mv home/new home/second"] {
+            assert_ne!(home.shell(&[], change).code, 0, "{change}");
+        }
+    }
+    home.restrict("hide = [\"$HOME/.ssh/key\"]");
+    home.shell(&["--hide", "home/first"], "chmod 0 home/.ssh; rm home/first").expect(1);
+    home.shell(&[], "chmod 700 home/.ssh; cat home/.ssh/key").expect(125).says("cannot tell");
+}
+
+#[test]
 fn tb_refuses_what_it_cannot_keep() {
     let home = Home::new(&[]);
     home.run(&["--hide", "home/.shh", "true"]).expect(125).says("--hide home/.shh: No such file");

@@ -21,20 +21,19 @@ use tb_policy::{
     grant::PathIndex,
     signature::{Field, Usage},
 };
-use tb_supervisor::{Call, Task, Verdict, proc::TaskStatus};
+use tb_supervisor::{Call, Task, Verdict};
 use tb_trace::rootless::as_seen_by;
 
 use crate::{
     Sandbox,
     acts::{self, Act, act_of},
+    callers::Callers,
     calls::is_exec,
-    errand::{Caller, Errand, Job, terminal_of},
+    errand::{Errand, Job, terminal_of},
     files::{Ruled, right_for},
     spelled,
     view::View,
 };
-
-pub(crate) const NEW_LAYER: &str = "landlock_restrict_self";
 
 pub(crate) struct Broker<'a> {
     sandbox: &'a Sandbox<'a>,
@@ -49,9 +48,7 @@ pub(crate) struct Broker<'a> {
     view: Option<&'a View>,
     /// Of the files as the program sees them.
     root: Arc<File>,
-    status: TaskStatus,
-    /// The tasks that are known to be under a Landlock layer of their own.
-    layered: HashSet<Task>,
+    pub(crate) callers: Callers,
 }
 
 /// The outermost entry that the program makes or removes by name, of `pattern` and those it is in.
@@ -107,7 +104,11 @@ fn pries(path: &Path, process: Task) -> bool {
 }
 
 impl<'a> Broker<'a> {
-    pub(crate) fn new(sandbox: &'a Sandbox, view: Option<&'a View>) -> io::Result<Self> {
+    pub(crate) fn new(
+        sandbox: &'a Sandbox,
+        view: Option<&'a View>,
+        callers: Callers,
+    ) -> io::Result<Self> {
         let paths = &sandbox.paths;
         let (temporary, lasting): (Paths, Paths) =
             paths.clone().into_iter().partition(|(pattern, _)| is_temporary(paths, pattern));
@@ -129,8 +130,7 @@ impl<'a> Broker<'a> {
             ruled: Ruled::default(),
             view,
             root: root.into(),
-            status: TaskStatus::own(),
-            layered: HashSet::default(),
+            callers,
         })
     }
 
@@ -161,30 +161,6 @@ impl<'a> Broker<'a> {
             }
             Some(_) => serves(&[Access::Write, Access::Create, Access::Remove]),
         }
-    }
-
-    /// A task that puts a Landlock layer of its own on must not get round it through tb.
-    pub(crate) fn note(&mut self, call: &Call) {
-        if call.syscall.native_name() == NEW_LAYER {
-            self.layered.insert(call.task);
-        }
-    }
-
-    pub(crate) fn spawned(&mut self, parent: Task, task: Task) {
-        match self.layered.contains(&parent) {
-            true => self.layered.insert(task),
-            // Its id may have been another's.
-            false => self.layered.len() > 1 && self.layered.remove(&task),
-        };
-    }
-
-    fn caller(&self, task: Task) -> Option<Caller> {
-        let status = TaskStatus::of(task);
-        // Where tb does not trace, an inner tb's programs are known by its filter.
-        let filters = |status: &TaskStatus| status.number("Seccomp_filters").unwrap_or(0);
-        let is_layered = self.layered.contains(&task)
-            || (!self.layered.is_empty() && filters(&status) > filters(&self.status) + 1);
-        Caller::new(&status, &self.status).filter(|_| !is_layered)
     }
 
     pub(crate) fn grants(&self, path: &Path, access: Access) -> bool {
@@ -346,6 +322,7 @@ impl<'a> Broker<'a> {
             .collect();
         let is_held = |path: &PathBuf| self.view.is_some_and(|view| view.holds_in_place(path));
         match (act, &paths[..]) {
+            // The path is empty, or tb may not read it.
             (_, []) => return Err(libc::ENOENT),
             (_, [path, ..]) if pries(path, process) => return Err(libc::EACCES),
             (Act::Rename | Act::Remove | Act::RemoveDirectory, _) if paths.iter().any(is_held) => {
@@ -384,7 +361,10 @@ impl<'a> Broker<'a> {
         if !on_port && !(is_on_path && (self.takes_all() || self.must_serve(call, operation))) {
             return Err(Verdict::Continue);
         }
-        let Some(caller) = self.caller(call.task) else {
+        const MAKING: i32 = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
+        let is_plain = open_flags(operation).is_some_and(|flags| flags & MAKING == 0)
+            && !operation.files().any(|path| path.starts_with("/proc"));
+        let Some(caller) = self.callers.find(call.task, is_plain) else {
             let is_alone = self.sandbox.asks_about_files();
             return Err(if is_alone { Verdict::Fail(libc::EACCES) } else { Verdict::Continue });
         };

@@ -7,40 +7,14 @@ use std::{
     sync::Arc,
 };
 
-use nix::{
-    errno::Errno,
-    sys::stat::{self, Mode},
-};
+use nix::{errno::Errno, sys::stat};
 use tb_policy::event::Operation;
-use tb_supervisor::{Task, Verdict, proc::TaskStatus};
+use tb_supervisor::{Task, Verdict};
 
-use crate::acts::{self, Act};
-
-/// Whom a call is made for.
-pub(crate) struct Caller {
-    pub(crate) process: Task,
-    umask: Mode,
-    /// Its user, its group and its other groups, if they are not tb's.
-    ids: Option<(u32, u32, Vec<u32>)>,
-}
-
-impl Caller {
-    /// `None` if tb cannot take on its credentials.
-    pub(crate) fn new(theirs: &TaskStatus, own: &TaskStatus) -> Option<Self> {
-        let (capabilities, needed) = (theirs.mask("CapEff"), own.mask("CapEff"));
-        let is_same = ["Uid", "Gid", "Groups"].iter().all(|it| theirs.field(it) == own.field(it));
-        let ids = if is_same && capabilities & needed == needed {
-            None
-        } else {
-            let groups = theirs.field("Groups")?.split_whitespace().map(|id| id.parse().ok());
-            let user =
-                theirs.number("Uid").filter(|&id| id != 0 && own.number("Uid") == Some(0))?;
-            Some((user, theirs.number("Gid")?, groups.collect::<Option<_>>()?))
-        };
-        let umask = Mode::from_bits_truncate(u32::from_str_radix(theirs.field("Umask")?, 8).ok()?);
-        Some(Self { process: theirs.number("Tgid")?, umask, ids })
-    }
-}
+use crate::{
+    acts::{self, Act},
+    callers::Caller,
+};
 
 /// Gives the calling thread a umask of its own.
 pub(crate) fn set_thread_apart() -> nix::Result<()> {
@@ -108,7 +82,7 @@ pub(crate) fn terminal_of(task: Task) -> Option<PathBuf> {
 impl Errand {
     fn perform(&self) -> Verdict {
         let Self { job, operation, root, .. } = self;
-        let before = stat::umask(self.caller.umask);
+        let before = self.caller.umask.map(stat::umask);
         let verdict = match job {
             Job::OnPaths { act, paths, argument, link_text } => {
                 let paths = (&*paths[0], paths.get(1).map(|second| &**second));
@@ -120,7 +94,7 @@ impl Errand {
             Job::OnPort { socket, address } => acts::reach(socket, operation, *address),
             Job::Reopen(file) => acts::reopen(file, operation),
         };
-        stat::umask(before);
+        before.map(stat::umask);
         match verdict {
             // A link is in the way, which Landlock can judge.
             Err(Errno::ELOOP) if !self.is_last_word => Verdict::Continue,

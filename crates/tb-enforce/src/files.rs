@@ -95,6 +95,24 @@ pub(crate) fn restrict_self(ruleset: RawFd) -> nix::Result<()> {
         .map(drop)
 }
 
+/// Where each symbolic link is that a look-up of `path` follows.
+pub(crate) fn links_on_the_way(path: &Path) -> Vec<PathBuf> {
+    let (mut links, mut ways) = (Vec::new(), vec![path.to_owned()]);
+    while let Some(way) = ways.pop() {
+        let found = way.ancestors().filter_map(|part| {
+            let (text, directory) = (part.read_link().ok()?, part.parent()?.canonicalize().ok()?);
+            Some((directory.join(part.file_name()?), directory.join(text)))
+        });
+        for (link, leads_to) in found {
+            if !links.contains(&link) {
+                links.push(link);
+                ways.push(leads_to);
+            }
+        }
+    }
+    links
+}
+
 /// The files that there are for a pattern now.
 pub(crate) fn matches(pattern: &PathPattern) -> Vec<PathBuf> {
     if let Some(path) = pattern.literal() {

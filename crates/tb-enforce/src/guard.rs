@@ -294,7 +294,7 @@ impl<'a> Guard<'a> {
 
 impl Observer for Guard<'_> {
     fn intercepted(&mut self, call: &Call) -> Verdict {
-        self.broker.note(call);
+        self.broker.callers.note(call);
         let is_brokered = self.broker.is_needed() && acts::act_of(call.syscall).is_some();
         match self.standing(call) {
             standing if is_brokered || self.sandbox.rules.concern(call) => {
@@ -314,12 +314,12 @@ impl Observer for Guard<'_> {
     }
 
     fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
-        self.broker.spawned(parent, task);
+        self.broker.callers.inherit(parent, task);
         self.by_name.iter_mut().for_each(|by_name| by_name.spawned(parent, task, is_thread));
     }
 
     fn executed(&mut self, task: Task, former: Task, entry: Entry) {
-        self.broker.spawned(former, task);
+        self.broker.callers.inherit(former, task);
         self.by_name.iter_mut().for_each(|by_name| by_name.executed(task, former, entry));
         // tb cannot make an exec for the program, so it checks what the kernel has really loaded.
         let Some(asking) = self.asking.as_ref().filter(|_| self.sandbox.asks_about_files()) else {

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 
-use nix::errno::Errno;
+use nix::{errno::Errno, unistd::geteuid};
 use tb_abi::promise::Promises;
 use tb_policy::{
     Syscall,
@@ -17,7 +17,8 @@ use tb_threadbox::filters;
 
 use crate::{
     Error, Mechanism, Reporter, Sandbox, Witness,
-    broker::{Broker, NEW_LAYER},
+    broker::Broker,
+    callers::Callers,
     files::{self, Ruleset},
     guard::Guard,
     twins::in_each_abi,
@@ -76,9 +77,8 @@ impl Sandbox<'_> {
                 verdicts.add_first(call, &tests, fail(libc::EBUSY));
             }
         }
-        for (call, tests) in in_each_abi(NEW_LAYER, &[]).into_iter().filter(|_| broker.is_needed())
-        {
-            verdicts.add_first(call, &tests, NOTIFY);
+        for (call, tests) in broker.callers.telling.iter().filter(|_| broker.is_needed()) {
+            verdicts.add_first(*call, tests, NOTIFY);
         }
         self.compile(verdicts, NOTIFY)
     }
@@ -129,7 +129,9 @@ impl Sandbox<'_> {
             || self.options.trail.is_some()
             || self.options.asker.is_some();
         let ruleset = needs_landlock.then(|| Ruleset::new(self)).transpose()?;
-        let mut broker = Broker::new(self, view.as_ref()).map_err(LaunchError::from)?;
+        let is_own_user = launch.invoker.as_ref().is_none_or(|user| user.uid == geteuid());
+        let mut broker = Broker::new(self, view.as_ref(), Callers::new(is_own_user))
+            .map_err(LaunchError::from)?;
 
         let need = self.need_for_listener(witness.is_some());
         let plain = need.is_none().then(|| self.compile(self.granted(|_| false, KILL), ALLOW));

@@ -4,6 +4,7 @@ mod acts;
 mod asking;
 mod broker;
 mod by_name;
+mod callers;
 mod calls;
 mod complain;
 mod errand;

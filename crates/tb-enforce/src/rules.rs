@@ -14,7 +14,7 @@ use tb_supervisor::Call;
 
 use crate::{
     Error, Options, acts, spelled,
-    twins::{self, Case, in_each_abi},
+    twins::{self, Case, fits, in_each_abi},
     zones::{Barriers, Zone},
 };
 
@@ -36,11 +36,6 @@ pub(crate) struct Rules {
     denied_ports: Vec<(Endpoint, Errno)>,
     logged_zones: Vec<Zone>,
     logged_endpoints: Vec<Endpoint>,
-}
-
-fn fits((syscall, tests): &Case, call: &Call) -> bool {
-    *syscall == call.syscall
-        && tests.iter().all(|test| test.holds(call.arguments[usize::from(test.argument)] as u32))
 }
 
 /// The calls that can need one of these kinds of access to a path.
@@ -157,9 +152,7 @@ impl Rules {
     fn deny(&mut self, matter: &Matter, errno: Errno, variables: &Variables) -> Result<(), Error> {
         match matter {
             Matter::Call(rule) => self.refuse(twins::cases(*rule), fail(errno.0.into())),
-            Matter::Path(access, path) => {
-                self.barriers.add(matter, Zone::new(*access, path, variables)?, errno)?
-            }
+            Matter::Path(access, path) => self.barriers.add((*access, path), errno, variables)?,
             Matter::Network(endpoint @ Endpoint { host: Host::Tcp(None, _), .. }) => {
                 self.watched.extend(endpoint_calls(endpoint));
                 self.denied_ports.push((endpoint.clone(), errno));

@@ -2,6 +2,7 @@
 
 use libc::*;
 use tb_policy::{Rule, Syscall, filter::Test};
+use tb_supervisor::Call;
 
 /// Calls that differ only in how their arguments are given.
 #[rustfmt::skip]
@@ -56,6 +57,11 @@ const OPAQUE: &[(&str, &str)] = &[
 
 /// A call, and tests on it.
 pub(crate) type Case = (Syscall, Vec<Test>);
+
+pub(crate) fn fits((syscall, tests): &Case, call: &Call) -> bool {
+    *syscall == call.syscall
+        && tests.iter().all(|test| test.holds(call.arguments[usize::from(test.argument)] as u32))
+}
 
 pub(crate) fn in_each_abi(name: &str, tests: &[Test]) -> Vec<Case> {
     let calls = Syscall::all().filter(|call| call.native_name() == name);

@@ -4,7 +4,7 @@
 //! beside the way there, and the broker serves what that leaves out. The kernel thus holds every
 //! denial, and all that tb decides on reading a path is which errno the program gets.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tb_learn::{accesses, landlock::TRUNCATE};
 use tb_policy::{
@@ -12,7 +12,7 @@ use tb_policy::{
     text::escape,
 };
 
-use crate::Error;
+use crate::{Error, files::links_on_the_way};
 
 const MAKING: u64 = 0b111_1111 << 6;
 const REMOVING: u64 = 0b11 << 4;
@@ -65,14 +65,18 @@ impl Zone {
     ) -> Result<Self, Error> {
         let expanded = crate::expand(pattern, variables)?;
         let names = resolved(&expanded).unwrap_or_else(|| names_of(&expanded));
-        Ok(match KINDS.iter().find(|(kind, ..)| *kind == access) {
+        Ok(Self::at(access, names))
+    }
+
+    fn at(access: Access, names: Vec<String>) -> Self {
+        match KINDS.iter().find(|(kind, ..)| *kind == access) {
             // With these, it could be moved or linked out from under the rule.
             Some(&(_, kinds, rights)) => Self { names, kinds, rights: rights | MAKING | REMOVING },
             None => {
                 let kinds = Access::ALL.iter().find(|kind| **kind == access);
                 Self { names, kinds: kinds.map_or(&[], std::slice::from_ref), rights: 0 }
             }
-        })
+        }
     }
 
     /// Whether Landlock holds its kinds of access to paths.
@@ -121,12 +125,26 @@ impl Zone {
 pub(crate) struct Barriers(Vec<(Zone, Errno)>);
 
 impl Barriers {
-    pub(crate) fn add(&mut self, matter: &Matter, zone: Zone, errno: Errno) -> Result<(), Error> {
+    pub(crate) fn add(
+        &mut self,
+        (access, pattern): (Access, &PathPattern),
+        errno: Errno,
+        variables: &Variables,
+    ) -> Result<(), Error> {
+        let zone = Zone::new(access, pattern, variables)?;
         if !zone.is_guarded() {
             let remedy = "the kernel cannot hold that to a path; deny `read` or `write`, or list the path under `hide` or `read_only`";
-            return Err(Error::Undeniable { matter: matter.clone(), remedy });
+            return Err(Error::Undeniable {
+                matter: Matter::Path(access, pattern.clone()),
+                remedy,
+            });
         }
         self.0.push((zone, errno));
+        // Were a link on the way replaced, the path would lead elsewhere.
+        let way = crate::expand(pattern, variables)?.fixed_part().literal().unwrap_or_default();
+        let keep =
+            |link: PathBuf| (Zone::at(Access::Remove, names_of(&crate::spelled(&link))), errno);
+        self.0.extend(links_on_the_way(&way).into_iter().map(keep));
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The policy file as people keep it: edited, commented, merged and read again.
 
 use tb_policy::{
-    Access, Pledge, Policy, Program, Promise, Right, Rule, Syscall, Variables,
+    Access, Errno, Matter, Pledge, Policy, Program, Promise, Right, Rule, Syscall, Variables,
     file::{parse, render},
 };
 
@@ -63,6 +63,16 @@ fn random_policy(random: &mut fastrand::Rng) -> Policy {
         }
         program
             .narrow_pledge_to(program.pledge.iter().copied().filter(|_| random.bool()).collect());
+        let rules = &mut policy.restrictions;
+        let matters = ["socket(AF_INET, SOCK_DGRAM)", "connect tcp *:25", "connect", "i386:open"];
+        let of_path = Matter::Path(*random.choice(Access::ALL).unwrap(), path(random));
+        rules.deny.insert(of_path, Errno(random.u16(1..35)));
+        rules
+            .deny
+            .insert(random.choice(matters).unwrap().parse().unwrap(), Errno(random.u16(1..35)));
+        rules.log.extend(rules.deny.keys().filter(|_| random.bool()).cloned());
+        rules.hide.extend(random.bool().then(|| path(random)));
+        rules.read_only.extend(random.bool().then(|| path(random)));
         let path = path(random);
         policy.launched.extend(random.bool().then(|| path.clone()));
         policy.programs.insert(path, program);
@@ -140,6 +150,10 @@ fn errors_name_the_line_and_the_remedy() {
             "version = 7\nnew = 1",
             "format 7, and this tb reads formats up to 1; upgrade",
         ),
+        ("# The server.", "[deny]\nptrace = \"1\"", "line 9: `1` is not an errno's name"),
+        ("# The server.", "[deny]\n\"raed /a\" = \"EIO\"", "did you mean `read`?"),
+        ("# The server.", "[deny]\nptrace = \"EIO\"\nPTRACE = \"EPERM\"", "is listed twice"),
+        ("# The server.", "hide = [\"~/.ssh\"]", "must start with /, $HOME or $CWD"),
         ("version = 1", "", "no `version`"),
         ("x86_64", "aarch64", "for the architecture `aarch64`"),
     ] {

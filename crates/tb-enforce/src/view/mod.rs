@@ -3,8 +3,13 @@
 mod namespace;
 
 use std::{
+    collections::BTreeSet,
     ffi::CString,
     fs::{self, File},
+    io::{
+        self,
+        ErrorKind::{NotADirectory, NotFound},
+    },
     os::{
         fd::{AsRawFd, BorrowedFd},
         unix::{ffi::OsStrExt, fs::MetadataExt},
@@ -22,7 +27,10 @@ use tb_policy::{PathPattern, Restrictions, Variables, text::Printable};
 use tb_supervisor::proc;
 
 use self::namespace::{Change, Namespace};
-use crate::{Error, acts, files::matches};
+use crate::{
+    Error, acts,
+    files::{links_on_the_way, matches},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ViewError {
@@ -34,6 +42,8 @@ pub enum ViewError {
     Unavailable { step: String, errno: Errno },
     #[error("cannot make {} read-only, as there is no such file; make it, or take it off the list", Printable(.0))]
     Missing(PathPattern),
+    #[error("cannot tell what {} is: {}; fix that, or take it off the list", Printable(.0), .1)]
+    Unseen(PathPattern, io::Error),
     #[error("{0} is hidden, and the working directory is in it; run from elsewhere")]
     HoldsCwd(String),
     #[error(
@@ -53,10 +63,26 @@ fn shown(path: &Path) -> String {
 }
 
 /// The files that a pattern stands for now, with links followed. `DIRECTORY/*` is the directory.
-fn files(pattern: &PathPattern, variables: &Variables) -> Result<Vec<PathBuf>, Error> {
+/// The links on the way go in `links`.
+fn files(
+    pattern: &PathPattern,
+    variables: &Variables,
+    links: &mut BTreeSet<PathBuf>,
+) -> Result<Vec<PathBuf>, Error> {
     let expanded = crate::expand(pattern, variables)?;
-    let found = matches(&expanded.tree().unwrap_or(expanded));
-    Ok(found.iter().filter_map(|path| path.canonicalize().ok()).collect())
+    let named = expanded.tree().unwrap_or(expanded);
+    // What tb may not look at could be there all the same, and its owner can lift that.
+    let unless_missing = |result: io::Result<PathBuf>| match result {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => None,
+        result => Some(result.map_err(|error| ViewError::Unseen(pattern.clone(), error))),
+    };
+    if let Some(top) = named.fixed_part().literal().filter(|_| named.literal().is_none()) {
+        unless_missing(top.read_dir().map(|_| top)).transpose()?;
+    }
+    let found = matches(&named);
+    links.extend(found.iter().flat_map(|path| links_on_the_way(path)));
+    let real = found.iter().filter_map(|path| unless_missing(path.canonicalize()));
+    Ok(real.collect::<Result<_, _>>()?)
 }
 
 fn outermost(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
@@ -80,18 +106,19 @@ impl View {
     /// `None` if there is nothing to hide or to keep from change.
     pub(crate) fn new(rules: &Restrictions, variables: &Variables) -> Result<Option<Self>, Error> {
         let (mut hidden, mut read_only) = (Vec::new(), Vec::new());
+        let mut links = BTreeSet::new();
         for pattern in &rules.hide {
-            hidden.extend(files(pattern, variables)?);
+            hidden.extend(files(pattern, variables, &mut links)?);
         }
         for pattern in &rules.read_only {
-            match files(pattern, variables)? {
+            match files(pattern, variables, &mut links)? {
                 // The program could make it.
                 none if none.is_empty() => Err(ViewError::Missing(pattern.clone()))?,
                 found => read_only.extend(found),
             }
         }
         let (hidden, read_only) = (outermost(hidden), outermost(read_only));
-        let covered = [&hidden[..], &read_only].concat();
+        let mut covered = [&hidden[..], &read_only].concat();
         if covered.is_empty() {
             return Ok(None);
         }
@@ -105,16 +132,19 @@ impl View {
             false => Change::HideFile(c_path(path)),
         };
         // Were one of these renamed, the next run would not find what it has to protect.
-        let above: std::collections::BTreeSet<_> =
-            covered.iter().flat_map(|path| path.ancestors().skip(1)).collect();
         let is_in = |paths: &[PathBuf], path: &Path| paths.iter().any(|top| path.starts_with(top));
-        let pinned = above.into_iter().filter(|it| can_be_renamed(it) && !is_in(&covered, it));
+        let is_loose = |path: &Path| can_be_renamed(path) && !is_in(&covered, path);
+        links.retain(|link| is_loose(link));
+        let above = covered.iter().chain(&links).flat_map(|path| path.ancestors().skip(1));
+        let pinned = BTreeSet::from_iter(above).into_iter().filter(|it| is_loose(it)).map(c_path);
         let changes: Vec<_> = (read_only.iter().map(|path| Change::ReadOnly(c_path(path))))
             .chain(hidden.iter().map(hide))
-            .chain([Change::Pin(pinned.map(c_path).collect())])
+            .chain(links.iter().map(|link| Change::PinLink(c_path(link))))
+            .chain([Change::Pin(pinned.collect())])
             .chain(is_in(&read_only, cwd).then(|| Change::Enter(c_path(cwd))))
             .chain([Change::Lock])
             .collect();
+        covered.extend(links);
         let view = Self { namespace: Namespace::new(&changes)?, covered };
         for descriptor in proc::descriptors(std::process::id()) {
             view.bring_in(descriptor, |path| is_in(&read_only, path))?;

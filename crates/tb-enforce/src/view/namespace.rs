@@ -31,6 +31,8 @@ pub(super) enum Change {
     HideFile(CString),
     /// Keeps directories from being renamed.
     Pin(Vec<CString>),
+    /// Keeps a symbolic link from being replaced.
+    PinLink(CString),
     /// Looks the working directory up again, through the new mounts.
     Enter(CString),
     /// Mounts that come from a more privileged namespace can be neither undone nor looked under.
@@ -40,9 +42,10 @@ pub(super) enum Change {
 impl fmt::Display for Change {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let (verb, path) = match self {
-            Self::ReadOnly(path) | Self::HideDirectory(path) | Self::HideFile(path) => {
-                ("mount on", path)
-            }
+            Self::ReadOnly(path)
+            | Self::HideDirectory(path)
+            | Self::HideFile(path)
+            | Self::PinLink(path) => ("mount on", path),
             Self::Enter(path) => ("enter", path),
             Self::Pin(_) | Self::Lock => return formatter.write_str("lock the mounts"),
         };
@@ -66,18 +69,24 @@ fn restrict(path: &CStr, attr_set: u64) -> nix::Result<()> {
     .map(drop)
 }
 
+/// Mounts a copy of `path` on it, after `meanwhile`. A link there is not followed.
+fn mount_on_itself(path: &CStr, meanwhile: impl FnOnce() -> nix::Result<()>) -> nix::Result<()> {
+    let copying = libc::OPEN_TREE_CLONE | (AT_RECURSIVE | libc::AT_SYMLINK_NOFOLLOW) as u32;
+    let (at, itself, flags) = (path.as_ptr(), c"".as_ptr(), libc::MOVE_MOUNT_F_EMPTY_PATH);
+    // SAFETY: the kernel only reads the paths.
+    unsafe {
+        let copy = Errno::result(libc::syscall(libc::SYS_open_tree, AT_FDCWD, at, copying))?;
+        meanwhile()?;
+        Errno::result(libc::syscall(libc::SYS_move_mount, copy, itself, AT_FDCWD, at, flags))?;
+    }
+    Ok(())
+}
+
 /// A directory cannot be renamed while anything is mounted on it, wherever that is. Mounting in
 /// place would stop files moving across it, so the mounts are stacked out of sight, under /proc.
 fn pin(directories: &[CString]) -> nix::Result<()> {
     const STACK: &CStr = c"/proc";
-    let (at, copying) = (STACK.as_ptr(), libc::OPEN_TREE_CLONE | AT_RECURSIVE as u32);
-    // SAFETY: the kernel only reads the path.
-    let top = Errno::result(unsafe { libc::syscall(libc::SYS_open_tree, AT_FDCWD, at, copying) })?;
-    directories.iter().try_for_each(|directory| bind(directory, STACK))?;
-    let (itself, flags) = (c"".as_ptr(), libc::MOVE_MOUNT_F_EMPTY_PATH);
-    // SAFETY: the kernel only reads the paths.
-    Errno::result(unsafe { libc::syscall(libc::SYS_move_mount, top, itself, AT_FDCWD, at, flags) })
-        .map(drop)
+    mount_on_itself(STACK, || directories.iter().try_for_each(|directory| bind(directory, STACK)))
 }
 
 impl Change {
@@ -95,6 +104,7 @@ impl Change {
                 .and_then(|()| restrict(path, MOUNT_ATTR_RDONLY | MOUNT_ATTR_NODEV)),
             Self::Pin(directories) if directories.is_empty() => Ok(()),
             Self::Pin(directories) => pin(directories),
+            Self::PinLink(path) => mount_on_itself(path, || Ok(())),
             Self::Enter(path) => chdir(&**path),
             // SAFETY: the call takes no pointers.
             Self::Lock => Errno::result(unsafe { libc::unshare(BOTH) }).map(drop),

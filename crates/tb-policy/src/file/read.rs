@@ -62,20 +62,24 @@ fn invalid(source: &str, span: Option<Range<usize>>, message: &str) -> ReadError
     }
 }
 
-/// Refuses two spellings of one path in a table, since only one of them would be kept.
-fn check_spellings(source: &str, table: &DeTable, holds_paths: bool) -> Result<(), ReadError> {
+/// Refuses two spellings of one key in the table called `name`, since only one of them would be kept.
+fn check_spellings(source: &str, table: &DeTable, name: &str) -> Result<(), ReadError> {
     let mut seen = foldhash::HashSet::default();
     for (key, value) in table {
-        if holds_paths
-            && let Ok(path) = key.get_ref().parse::<PathPattern>()
-            && let Some(path) = seen.replace(path)
-        {
+        let tidy = match name {
+            "programs" | "paths" => {
+                key.get_ref().parse().map(|it: PathPattern| it.to_string()).ok()
+            }
+            "deny" => key.get_ref().parse().map(|it: Matter| it.to_string()).ok(),
+            _ => None,
+        };
+        if let Some(tidy) = tidy.and_then(|tidy| seen.replace(tidy)) {
             let message =
-                format!("`{path}` is listed twice, spelled differently; join the entries");
+                format!("`{tidy}` is listed twice, spelled differently; join the entries");
             return Err(invalid(source, Some(key.span()), &message));
         }
         if let Some(inner) = value.get_ref().as_table() {
-            check_spellings(source, inner, matches!(&**key.get_ref(), "programs" | "paths"))?;
+            check_spellings(source, inner, key.get_ref())?;
         }
     }
     Ok(())
@@ -100,7 +104,7 @@ pub fn parse(source: &str) -> Result<Policy, ReadError> {
         }
     }
 
-    check_spellings(source, table.get_ref(), false)?;
+    check_spellings(source, table.get_ref(), "")?;
     let file = File::deserialize(Deserializer::from(table)).map_err(explain)?;
     if !file.architecture.eq_ignore_ascii_case(ARCHITECTURE) {
         return Err(ReadError::Architecture(file.architecture));
