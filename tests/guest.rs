@@ -64,6 +64,13 @@ fn a_kernel_enforces_the_whole_policy_or_tb_does_not_start() {
     scratch.tb(&["run", "--", &program, "socket"]).expect(159).says("socket(AF_INET");
     scratch.tb(&["run", "--", &program, "read", "tb.toml"]).expect(13);
 
+    let denial = "[deny]\n\"read $CWD/unread\" = \"EIO\"";
+    scratch.write("unread", "");
+    scratch.write("denying.toml", scratch.read("tb.toml") + denial);
+    let denying = ["run", "-p", "denying.toml", "--as", "seccomp", "--", &program, "read"];
+    scratch.tb(&[&denying[..], &["tb.toml"]].concat()).expect(0);
+    scratch.tb(&[&denying[..], &["unread"]].concat()).expect(12);
+
     scratch.learn(&[&program, "bind", "8080"]);
     let other_port = scratch.tb(&["run", "--", &program, "bind", "8081"]);
     // Landlock has had ports since Linux 6.7.
@@ -80,6 +87,11 @@ fn without_lsm_there_is_no_landlock_and_tb_does_not_start() {
     scratch.learn(&["true"]);
     scratch.tb(&["run", "--", "true"]).expect(125).says("cannot enforce the policy's paths");
     scratch.tb(&["run", "--as", "seccomp", "--", "true"]).expect(0);
+    scratch.write("tb.toml", scratch.read("tb.toml") + "[deny]\n\"read $CWD/input.txt\" = \"EIO\"");
+    scratch
+        .tb(&["run", "--as", "seccomp", "--", "true"])
+        .expect(125)
+        .says("`deny` and `log` rules");
 }
 
 /// The LSM is the whole machine's, so this runs when no other test does.

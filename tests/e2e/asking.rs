@@ -107,8 +107,7 @@ fn with_policy(command: &[&str]) -> Home {
 #[test]
 fn prompts_lead_from_no_policy_to_one_that_needs_none() {
     let home = Home::new(&UNPRIVILEGED);
-    let script =
-        "sort input.txt > home/new; mv -f home/new home/sorted; cat home/sorted | tr a-z A-Z";
+    let script = "sort input.txt > home/new; mv home/new home/sorted; cat home/sorted | tr a-z A-Z; rm home/sorted";
     let command = ["sh", "-c", script];
     let (questions, shown) = Session::start(&home, &command).finish(0, |_| "a");
     assert!(
@@ -160,6 +159,30 @@ fn other_threads_run_while_one_waits() {
     session.until(".....").unwrap();
     session.answer("o");
     assert!(session.ends(0).contains("public"));
+}
+
+#[test]
+fn a_job_in_the_foreground_gets_the_terminal_back() {
+    let job = |file| format!("set -m; cat {file} -; exit $?");
+    let home = with_policy(&["sh", "-c", "cat input.txt -; exit $?"]);
+    // A shell controls jobs only at a terminal, so those needs are found by asking.
+    Session::start(&home, &["sh", "-c", &job("input.txt").replace(" -;", ";")]).finish(0, |_| "a");
+    let mut session = Session::start(&home, &["sh", "-c", &job("home/notes")]);
+    session.expect("needs read $HOME/notes", "o");
+    session.until("public").unwrap();
+    session.answer("typed");
+    session.terminal.write_all(b"\x04").unwrap();
+    assert_eq!(session.ends(0).matches("typed").count(), 2);
+}
+
+#[test]
+fn an_open_question_ends_with_the_program() {
+    let home = with_policy(&["cat", "input.txt"]);
+    let mut session = Session::start(&home, &["cat", "home/notes"]);
+    session.until(PROMPT).unwrap();
+    let program = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", session.tb.id()));
+    succeed(&mut home.0.command(&["sh", "-c", &format!("kill -KILL {}", program.unwrap())]));
+    session.ends(128 + 9);
 }
 
 #[test]

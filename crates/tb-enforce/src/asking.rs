@@ -12,8 +12,8 @@ use tb_learn::{
     threadbox,
 };
 use tb_policy::{
-    Access, Endpoint, Errno, Host, Matter, PathPattern, Paths, Policy, Program, Promise, Rule,
-    Variables,
+    Access, Direction, Endpoint, Errno, Host, Matter, PathPattern, Paths, Policy, Program, Promise,
+    Rule, Variables,
     event::Operation,
     filter::{ALLOW, NOTIFY, Verdicts},
     grant::PathIndex,
@@ -111,10 +111,14 @@ impl Asking {
             .map(|directory| PathPattern::from_spelling(format!("{}/*", self.spell(directory))));
         let paths =
             lacks.paths.iter().map(|(path, access)| Matter::Path(*access, self.spell(path)));
+        // A port that the kernel chose for the program will be another next time.
+        let binds_any =
+            ports(&self.grown().tree, Direction::Bind).is_some_and(|it| it.contains(&0));
+        let port = lacks.port.as_ref().and_then(|_| tb_learn::endpoint(operation, binds_any));
         let is_only_call = lacks.paths.is_empty() && lacks.port.is_none();
         Question {
             deed,
-            lacks: (paths.chain(lacks.port.clone().map(Matter::Network)))
+            lacks: (paths.chain(port.map(Matter::Network)))
                 .chain(lacks.call.then(|| Matter::Call(Rule::of(operation))))
                 .collect(),
             wider: wider.take(MAX_WIDER).collect(),
@@ -140,7 +144,8 @@ impl Asking {
         }
         grown.policy.merge(added);
         grown.tree = grown.policy.tree();
-        grown.calls = Some(Calls::new(&grown.tree, self.mechanism).verdicts(|_| false, NOTIFY));
+        grown.calls =
+            Some(Calls::new(&grown.tree, self.mechanism).for_asking().verdicts(|_| false, NOTIFY));
     }
 
     /// Waits for the user. `Continue` means that the operation is allowed.

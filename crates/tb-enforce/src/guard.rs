@@ -30,12 +30,11 @@ use tb_threadbox::referee::Referee;
 use tb_trace::rootless::Inspector;
 
 use crate::{
-    Deed, Mechanism, Reporter, Sandbox, Trail,
-    acts::{self, Act},
+    Deed, Mechanism, Reporter, Sandbox, Trail, acts,
     asking::{Asking, Lacks},
     broker::Broker,
     by_name::ByName,
-    calls::{self, is_signal},
+    calls::{is_exec, is_signal},
     errand::{self, Errand},
 };
 
@@ -93,27 +92,28 @@ enum Standing {
     Settled(Verdict),
 }
 
-/// What an allowed call comes to.
+/// What a call comes to.
 enum Sequel {
     Now(Verdict),
+    /// It would fail with this errno whatever was granted.
+    Futile(i32),
     Errand(Box<Errand>),
 }
 
 impl Sequel {
-    /// Follows a verdict through, once it is in the trail.
-    fn follow(self, verdict: Verdict, entry: Option<(&Trail, &Deed)>) -> Verdict {
-        let (verdict, errand) = match (verdict, self) {
-            (Verdict::Continue, Self::Now(verdict)) => (verdict, None),
-            (Verdict::Continue, Self::Errand(errand)) => (Verdict::Continue, Some(errand)),
-            (verdict, _) => (verdict, None),
-        };
-        let verdict = match entry {
+    /// Follows it through, once it is in the trail.
+    fn follow(self, entry: Option<(Trail, Deed)>) -> Verdict {
+        let record = |verdict| match &entry {
             Some((trail, deed)) => trail.record(deed, verdict),
             None => verdict,
         };
-        match (verdict, errand) {
-            (Verdict::Continue, Some(errand)) => errand.run(),
-            (verdict, _) => verdict,
+        match self {
+            Self::Now(verdict) => record(verdict),
+            Self::Futile(errno) => record(Verdict::Fail(errno)),
+            Self::Errand(errand) => match record(Verdict::Continue) {
+                Verdict::Continue => errand.run(),
+                unrecorded => unrecorded,
+            },
         }
     }
 }
@@ -184,7 +184,6 @@ impl<'a> Guard<'a> {
     }
 
     fn standing(&mut self, call: &Call) -> Standing {
-        let is_open = acts::act_of(call.syscall).is_some_and(|(act, _)| act == Act::Open);
         let action = match self.sandbox.rules.refusal(call) {
             Some(action) => return Standing::Settled(errno_of(action)),
             None => self.granted.verdict(call.syscall, call.arguments),
@@ -204,78 +203,9 @@ impl<'a> Guard<'a> {
                 return if is_itself { Standing::Allowed } else { Standing::Lacking };
             }
             (NOTIFY, None) => return Standing::Lacking,
-            _ if is_open && self.asking.is_some() => return Standing::Lacking,
             _ => errno_of(action),
         };
         if let Verdict::Continue = verdict { Standing::Allowed } else { Standing::Settled(verdict) }
-    }
-
-    fn decide(&mut self, call: &Call, standing: Standing) -> Verdict {
-        let Sandbox { rules, options, .. } = self.sandbox;
-        // What tb alone decides must not rest on links that have changed since it last looked.
-        let is_exec = calls::is_exec(call.syscall);
-        if is_exec || self.broker.takes_all() {
-            self.inspector.refresh();
-        }
-        let (mut operation, link_text) = self.inspector.inspect(call);
-        self.broker.clarify(call, &mut operation);
-        let mut is_logged = rules.log(call, &operation);
-        let denial = rules.denial(&operation).map(|errno| Verdict::Fail(errno.0.into()));
-
-        let mut lacks = Lacks { call: matches!(standing, Standing::Lacking), ..Lacks::default() };
-        let (mut verdict, mut sequel) = (Verdict::Continue, Sequel::Now(Verdict::Continue));
-        match (standing, denial) {
-            (Standing::Settled(settled), _) | (_, Some(settled)) => verdict = settled,
-            (Standing::Lacking, _) if is_left_out(&operation) => {
-                verdict = Verdict::Fail(libc::EACCES)
-            }
-            (Standing::Lacking, _) if self.asking.is_none() => {
-                verdict = self.violated(call.task, &operation)
-            }
-            _ if !is_logged && !self.broker.takes_all() => {
-                sequel = self.serve(call, &operation, link_text, false);
-            }
-            _ => {
-                let was_granted = |path: &Path, access| {
-                    self.asking.as_ref().is_some_and(|asking| asking.grants(path, access))
-                };
-                lacks.paths = self.broker.lacks(call, &operation, was_granted);
-                lacks.port = self.sandbox.lacking_port(&operation);
-                let may_be_futile = is_exec || !lacks.paths.is_empty();
-                if let Some(errno) =
-                    may_be_futile.then(|| self.broker.futile(call, &operation)).flatten()
-                {
-                    // Looking for a command in PATH is not running it.
-                    is_logged &= !is_exec;
-                    (lacks.paths, sequel) = (Vec::new(), Sequel::Now(Verdict::Fail(errno as i32)));
-                } else {
-                    sequel = self.serve(call, &operation, link_text, lacks.port.is_some());
-                }
-                self.asking.iter().for_each(|asking| asking.update(call, &mut lacks));
-                if !lacks.is_empty() && (self.asking.is_none() || is_left_out(&operation)) {
-                    verdict = Verdict::Fail(libc::EACCES);
-                }
-            }
-        }
-
-        let trail = options.trail.clone().filter(|_| is_logged);
-        let is_open_question = matches!(verdict, Verdict::Continue) && !lacks.is_empty();
-        let Some(asking) = self.asking.clone().filter(|_| is_open_question) else {
-            let deed = is_logged.then(|| self.deed(call.task, &operation));
-            let verdict = sequel.follow(verdict, trail.as_ref().zip(deed.as_ref()));
-            if let Verdict::Done = verdict {
-                self.inspector.refresh();
-            }
-            return verdict;
-        };
-        let (call, deed) = (*call, self.deed(call.task, &operation));
-        Verdict::Later(Box::new(move || match errand::set_thread_apart() {
-            Err(errno) => Verdict::Fail(errno as i32),
-            Ok(()) => {
-                let verdict = asking.settle(&call, &deed, &operation, lacks);
-                sequel.follow(verdict, trail.as_ref().zip(Some(&deed)))
-            }
-        }))
     }
 
     fn serve(
@@ -289,6 +219,84 @@ impl<'a> Guard<'a> {
             Ok(errand) => Sequel::Errand(errand.into()),
             Err(verdict) => Sequel::Now(verdict),
         }
+    }
+
+    /// Fills in the paths and the port that an operation lacks, which is otherwise left to Landlock.
+    fn examine(
+        &self,
+        call: &Call,
+        operation: &Operation,
+        link_text: Vec<u8>,
+        lacks: &mut Lacks,
+    ) -> Sequel {
+        let was_granted =
+            |path: &Path, access| self.asking.as_ref().is_some_and(|it| it.grants(path, access));
+        lacks.paths = self.broker.lacks(call, operation, was_granted);
+        lacks.port = self.sandbox.lacking_port(operation);
+        let may_be_futile = is_exec(call.syscall) || !lacks.paths.is_empty();
+        let sequel = match may_be_futile.then(|| self.broker.futile(call, operation)).flatten() {
+            Some(errno) => {
+                lacks.paths.clear();
+                Sequel::Futile(errno as i32)
+            }
+            None => self.serve(call, operation, link_text, lacks.port.is_some()),
+        };
+        self.asking.iter().for_each(|asking| asking.update(call, lacks));
+        sequel
+    }
+
+    fn decide(&mut self, call: &Call, standing: Standing) -> Verdict {
+        let Sandbox { rules, options, .. } = self.sandbox;
+        // What tb alone decides must not rest on links that have changed since it last looked.
+        if is_exec(call.syscall) || self.broker.takes_all() {
+            self.inspector.refresh();
+        }
+        let (mut operation, link_text) = self.inspector.inspect(call);
+        self.broker.clarify(call, &mut operation);
+        let is_logged = rules.log(call, &operation);
+        let denial = rules.denial(&operation).map(|errno| Verdict::Fail(errno.0.into()));
+        let asking = self.asking.clone().filter(|_| !is_left_out(&operation));
+        let refused = || Sequel::Now(Verdict::Fail(libc::EACCES));
+
+        let mut lacks = Lacks::default();
+        let mut sequel = match (standing, denial) {
+            (Standing::Settled(verdict), _) | (_, Some(verdict)) => Sequel::Now(verdict),
+            (Standing::Lacking, _) if is_left_out(&operation) => refused(),
+            (Standing::Lacking, _) if asking.is_none() => {
+                Sequel::Now(self.violated(call.task, &operation))
+            }
+            (Standing::Allowed, _) if !is_logged && !self.broker.takes_all() => {
+                self.serve(call, &operation, link_text, false)
+            }
+            (standing, None) => {
+                lacks.call = matches!(standing, Standing::Lacking);
+                self.examine(call, &operation, link_text, &mut lacks)
+            }
+        };
+        // Looking for a command in PATH is not running it.
+        let is_search = is_exec(call.syscall) && matches!(sequel, Sequel::Futile(_));
+        let trail = options.trail.clone().filter(|_| is_logged && !is_search);
+        match asking {
+            _ if lacks.is_empty() => {}
+            None => sequel = refused(),
+            Some(asking) => {
+                let (call, deed) = (*call, self.deed(call.task, &operation));
+                return Verdict::Later(Box::new(move || {
+                    let answer = match errand::set_thread_apart() {
+                        Ok(()) => asking.settle(&call, &deed, &operation, lacks),
+                        Err(errno) => Verdict::Fail(errno as i32),
+                    };
+                    let is_allowed = matches!(answer, Verdict::Continue);
+                    if is_allowed { sequel } else { Sequel::Now(answer) }
+                        .follow(trail.zip(Some(deed)))
+                }));
+            }
+        }
+        let verdict = sequel.follow(trail.map(|trail| (trail, self.deed(call.task, &operation))));
+        if let Verdict::Done = verdict {
+            self.inspector.refresh();
+        }
+        verdict
     }
 }
 

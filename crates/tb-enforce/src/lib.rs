@@ -73,7 +73,7 @@ pub enum Error {
     #[error(transparent)]
     Path(#[from] PathError),
     #[error(
-        "this kernel cannot enforce {part}, which needs {need}; use such a kernel, or `--as seccomp` to enforce only syscalls"
+        "this kernel cannot enforce {part}, which needs {need}; use such a kernel, or `--as seccomp` with no `deny` or `log` rules to enforce only syscalls"
     )]
     Kernel { part: &'static str, need: &'static str },
     #[error("the program makes {} and runs it, which Landlock allows only in a directory that is granted whole; make its directory beforehand, keep secrets out of it, and learn again", Printable(.0))]
@@ -199,15 +199,17 @@ impl<'a> Sandbox<'a> {
         if let Some((path, _)) = paths.iter().find(is_run_from_nowhere) {
             return Err(Error::MadeAndRun(path.clone()));
         }
+        let calls = Calls::new(&tree, mechanism);
         let asks_about_files = is_asking && mechanism.limits_paths();
         Ok(Self {
             rules: Rules::new(
                 &policy.restrictions,
-                (&options, asks_about_files),
+                &options,
+                asks_about_files,
                 &paths,
                 &variables,
             )?,
-            calls: Calls::new(&tree, mechanism),
+            calls: if is_asking { calls.for_asking() } else { calls },
             brokered: broker::own_entries(&paths, |path| is_needed_by_children(policy, path)),
             policy,
             tree,

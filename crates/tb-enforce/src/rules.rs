@@ -94,7 +94,8 @@ impl Rules {
     /// `asks_about_files` makes tb see every call on one.
     pub(crate) fn new(
         restrictions: &Restrictions,
-        (options, asks_about_files): (&Options, bool),
+        options: &Options,
+        asks_about_files: bool,
         granted: &Paths,
         variables: &Variables,
     ) -> Result<Self, Error> {
