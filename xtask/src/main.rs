@@ -3,9 +3,13 @@
 mod bench;
 mod bench_restrictions;
 mod bench_threadbox;
+mod bench_watch;
+mod dist;
 mod guest;
 mod probes;
+mod screenshot;
 mod setup;
+mod terminal;
 mod test;
 
 use std::path::{Path, PathBuf};
@@ -27,6 +31,12 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Run the stress tests that are too large for every build (as root)
+    Stress,
+    /// Try each way of installing, and pack a static binary with its completions and man pages
+    Dist,
+    /// Make the README's picture of `tb watch`
+    Screenshot,
     /// Run the tests that need BPF LSM, or a shell command, in Debian's kernels under QEMU
     Guest {
         /// Only this kernel series
@@ -69,6 +79,13 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => test::run(&shell),
         Task::Setup => setup::everything(&shell),
+        Task::Stress => Ok(cmd!(
+            shell,
+            "cargo test --locked --release --test large -- --nocapture --test-threads=1"
+        )
+        .run()?),
+        Task::Dist => dist::run(&shell),
+        Task::Screenshot => screenshot::run(&shell),
         Task::Probes { check } => probes::build(&shell, check),
         Task::Guest { kernel, command } => {
             guest::run(&shell, kernel.as_deref(), command.as_deref())

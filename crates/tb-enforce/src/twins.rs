@@ -44,10 +44,11 @@ const ALSO: &[(&str, &str, &[Test])] = &[
     ("connect", "sendmmsg", &[bits(3, MSG_FASTOPEN, MSG_FASTOPEN)]),
 ];
 
-/// Calls whose arguments no filter can see, and what each can do. Programs fall back from them.
+/// Calls whose arguments no filter can see, and what each can do. They are made to seem absent.
 #[rustfmt::skip]
 const OPAQUE: &[(&str, &str)] = &[
     ("openat2", "open openat creat"),
+    ("open_by_handle_at", "open openat"),
     ("clone3", "clone"),
     ("i386:mmap", "mmap"),
     ("i386:socketcall", "socket socketpair bind connect listen accept sendto recvfrom shutdown \
