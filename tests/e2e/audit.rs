@@ -113,7 +113,8 @@ fn no_race_opens_a_logged_file_unseen() {
     let home = Home::new(&UNPRIVILEGED);
     home.restrict("log = [\"read $HOME/.ssh/key\"]");
     let counts = home.run(&["./reach", "race", "home/.ssh/pub", "home/.ssh/key"]).expect(0).stdout;
-    assert!(counts.ends_with(&format!(" secret {}\n", trail(&home.0).len())), "{counts}");
+    let logged = trail(&home.0).len();
+    assert!(counts.ends_with(&format!(" secret {logged}\n")), "{logged} lines for {counts}");
     let usual = "echo a | cat /dev/stdin; ls / | grep -x usr; mkdir -p x/y; cd x; mv y z; cat /proc/self/comm";
     assert_eq!(home.shell(&[], &format!("({usual}) > out")).expect(0).stderr, "");
     assert_eq!(home.0.read("out"), "a\nusr\ncat\n");

@@ -69,8 +69,8 @@ impl Calls {
         }
         if plan.allows(Rule::spelled(&format!("ioctl({})", libc::SECCOMP_IOCTL_NOTIF_RECV))) {
             plan.imply(
-                "rt_sigsuspend clock_nanosleep",
-                "a tb inside waits so when it has no listener",
+                "rt_sigsuspend clock_nanosleep getppid",
+                "a tb inside waits with it, depending on timing and on having a listener",
             );
         }
         Self {

@@ -137,14 +137,15 @@ impl Listener {
                     newfd: 0,
                     newfd_flags: if closes_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
                 };
+                // Were a signal to end this wait, the call would return 0 as its descriptor.
+                let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
                 // SAFETY: `addition` is the request's struct.
-                if unsafe {
+                let added = nix::Error::result(unsafe {
                     libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &addition)
-                } >= 0
-                {
-                    return;
-                }
-                (-nix::Error::last_raw(), 0)
+                });
+                let _ = mask.and_then(|mask| mask.thread_set_mask());
+                let Err(errno) = added else { return };
+                (-(errno as i32), 0)
             }
         };
         let response = libc::seccomp_notif_resp { id: request.id, val: 0, error, flags };
