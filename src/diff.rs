@@ -12,16 +12,14 @@ use crate::cli::Diff;
 /// How `new` differs from `old`, with what else a reader should know of the two.
 pub(crate) fn report(old: &Loaded, new: &Loaded, options: Options) -> Result<Report> {
     let mut notes: Vec<String> = old.notes().chain(new.notes()).collect();
-    let evidence = new.evidence().unwrap_or_else(|error| {
-        notes.push(format!("{error:#}"));
-        <_>::default()
-    });
+    let evidence =
+        || new.evidence().inspect_err(|error| notes.push(format!("{error:#}"))).unwrap_or_default();
     Ok(Report {
         is_check: false,
         old: old.name(),
         new: new.name(),
         file: new.file_name(),
-        findings: tb_diff::compare(old.side(), new.side(), &evidence, options)?,
+        findings: tb_diff::compare(old.side(), new.side(), evidence, options)?,
         doubts: Vec::new(),
         notes,
         remedy: None,

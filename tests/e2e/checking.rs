@@ -211,7 +211,7 @@ fn what_cannot_be_told_is_never_a_pass() {
 fn a_denial_wins_over_a_grant() {
     let scratch = Scratch::new();
     scratch.learn(&["cat", "input.txt"]);
-    scratch.write("tb.toml", scratch.read("tb.toml") + "[deny]\n\"read $CWD/*\" = \"EACCES\"\n");
+    scratch.write("tb.toml", scratch.read("tb.toml") + "[deny]\n\"read $CWD\" = \"EACCES\"\n");
     check(&scratch, &["--", "cat", "input.txt"]).expect(1).reports("`deny` rules this out");
     check(&scratch, &["--expect-denials", "--", "cat", "input.txt"]).expect(0);
 }

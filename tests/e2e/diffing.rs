@@ -68,6 +68,9 @@ fn lifting_a_restriction_is_growth() {
         findings(&strict, BASE),
         lifted.map(|it| format!("restriction-lifted no more {it}"))
     );
+    let [narrow, wide] =
+        ["create /srv/a", "write /srv"].map(|it| with(&format!("deny.'{it}' = 'EROFS'")));
+    assert_eq!(findings(&narrow, &wide), ["restriction-added now deny write /srv"]);
     let stricter = with("hide = ['$HOME/.ssh', '/srv']\ndeny = { ptrace = 'ENOSYS' }");
     let granted = stricter.replace(WORKER, "'accept4', 'ptrace',");
     assert_eq!(

@@ -215,13 +215,15 @@ impl<'a> Draft<'a> {
 
 pub(crate) fn finish(
     mut drafts: Vec<Draft>,
-    evidence: &Evidence,
+    evidence: impl FnOnce() -> Evidence,
     options: Options,
 ) -> Vec<Finding> {
     drafts.retain(|draft| options.mechanism.is_none_or(|mechanism| draft.concerns(mechanism)));
     drafts.sort_by_cached_key(|&Draft { ref finding, program, .. }| {
         (finding.change, Reverse(finding.risk()), finding.hazard, program, finding.kind)
     });
+    let has_growth = drafts.first().is_some_and(|draft| draft.finding.is_growth());
+    let evidence = &if has_growth { evidence() } else { Evidence::default() };
     let finish = |(rank, draft): (usize, Draft)| {
         if rank < EXPLAINED { draft.explained(evidence) } else { draft.finding }
     };

@@ -46,11 +46,11 @@ pub enum Error {
 }
 
 /// What `new` allows that `old` does not, riskiest first, and then the other differences.
-/// `evidence` is that of `new`.
+/// `evidence` gives that of `new`, and is called only if something grew.
 pub fn compare(
     old: Side,
     new: Side,
-    evidence: &Evidence,
+    evidence: impl FnOnce() -> Evidence,
     options: Options,
 ) -> Result<Vec<Finding>, Error> {
     let drafts = match (old, new) {
@@ -72,12 +72,12 @@ pub fn check_run(
     options: Options,
 ) -> Result<Vec<Finding>, Error> {
     let Side::Policy(old) = old else {
-        return compare(old, Side::Policy(learned), &observations.evidence(), options);
+        return compare(old, Side::Policy(learned), || observations.evidence(), options);
     };
     let pairing = Pairing::new(old, learned, observations.variables());
     let Run { needs, evidence } = Run::new(old, &pairing, observations, learned);
     let drafts =
         Comparison { old, new: &needs, pairing: &pairing, options, learned: Some(learned) }
             .drafts();
-    Ok(finding::finish(drafts, &evidence, options))
+    Ok(finding::finish(drafts, || evidence, options))
 }

@@ -1,6 +1,6 @@
 //! What a person has ruled out, and how that differs between two policies.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tb_policy::{
     Access, Matter, PathPattern, Restrictions, Rule,
@@ -11,23 +11,28 @@ use crate::{Change, Hazard, Kind, finding::Draft};
 
 /// Paths that each take in what is beneath them.
 struct Trees<'a> {
-    all: &'a BTreeSet<PathPattern>,
+    all: BTreeSet<&'a str>,
     starred: Starred<'a, ()>,
 }
 
 impl<'a> Trees<'a> {
-    fn new(all: &'a BTreeSet<PathPattern>) -> Self {
-        Self { all, starred: Starred::new(all.iter().map(|path| (path.as_str(), ()))) }
+    fn new(paths: impl IntoIterator<Item = &'a PathPattern>) -> Self {
+        let all: BTreeSet<_> = paths.into_iter().map(PathPattern::as_str).collect();
+        Self { starred: Starred::new(all.iter().map(|&path| (path, ()))), all }
     }
 
-    fn around(&self, path: &PathPattern) -> Option<&'a str> {
-        let text = Some(path.as_str()).filter(|_| !self.all.is_empty())?;
+    fn hold(&self, path: &PathPattern) -> bool {
+        let text = path.as_str();
         let above = text.match_indices('/').map(|(end, _)| &text[..end.max(1)]);
-        above.chain([text]).find_map(|top| {
-            let starred = || self.starred.around(top).next().map(|(pattern, ())| *pattern);
-            self.all.get(top).map(PathPattern::as_str).or_else(starred)
-        })
+        let is_top = |top| self.all.contains(top) || self.starred.around(top).next().is_some();
+        !self.all.is_empty() && above.chain([text]).any(is_top)
     }
+}
+
+/// Whether denying one kind of access denies another.
+fn takes_in(denied: Access, other: Access) -> bool {
+    use Access::*;
+    denied == other || matches!((denied, other), (Read, List | Execute) | (Write, Create | Remove))
 }
 
 pub(crate) fn denied_calls(restrictions: &Restrictions) -> impl Iterator<Item = Rule> {
@@ -39,21 +44,24 @@ pub(crate) fn denied_calls(restrictions: &Restrictions) -> impl Iterator<Item = 
 pub(crate) struct Limits<'a> {
     restrictions: &'a Restrictions,
     calls: BTreeSet<Rule>,
-    paths: Starred<'a, Access>,
+    /// Those to which each kind of access is denied.
+    paths: BTreeMap<Access, Trees<'a>>,
     hidden: Trees<'a>,
     read_only: Trees<'a>,
 }
 
 impl<'a> Limits<'a> {
     pub(crate) fn new(restrictions: &'a Restrictions) -> Self {
-        let paths = restrictions.deny.keys().filter_map(|matter| match matter {
-            Matter::Path(access, path) => Some((path.as_str(), *access)),
-            _ => None,
-        });
+        let paths = |access| {
+            Trees::new(restrictions.deny.keys().filter_map(move |matter| match matter {
+                Matter::Path(denied, path) if takes_in(*denied, access) => Some(path),
+                _ => None,
+            }))
+        };
         Self {
             restrictions,
             calls: denied_calls(restrictions).collect(),
-            paths: Starred::new(paths),
+            paths: Access::ALL.iter().map(|&access| (access, paths(access))).collect(),
             hidden: Trees::new(&restrictions.hide),
             read_only: Trees::new(&restrictions.read_only),
         }
@@ -66,9 +74,7 @@ impl<'a> Limits<'a> {
             Matter::Network(endpoint) => {
                 endpoint.and_wider().into_iter().any(|wider| is_listed(&Matter::Network(wider)))
             }
-            Matter::Path(access, path) => {
-                is_listed(matter) || self.paths.around(path.as_str()).any(|(_, its)| its == access)
-            }
+            Matter::Path(access, path) => self.paths[access].hold(path),
         }
     }
 
@@ -83,10 +89,8 @@ impl<'a> Limits<'a> {
             Grant::Path(path, access) | Grant::RuntimePath(path, access) => {
                 let changes = (Access::Write..=Access::Attributes).contains(&access);
                 denial(&|| Matter::Path(access, path.clone()))
-                    .or_else(|| self.hidden.around(path).map(|_| "hide"))
-                    .or_else(|| {
-                        self.read_only.around(path).filter(|_| changes).map(|_| "read_only")
-                    })
+                    .or(self.hidden.hold(path).then_some("hide"))
+                    .or((changes && self.read_only.hold(path)).then_some("read_only"))
             }
             Grant::Pledge(_) | Grant::Right(..) | Grant::Promise(..) => None,
         }
@@ -95,9 +99,9 @@ impl<'a> Limits<'a> {
     /// The entries of `other` that rule out something which these do not.
     fn lacking(&self, other: &Restrictions) -> Vec<String> {
         let denials = other.deny.keys().filter(|matter| !self.denies(matter));
-        let is_shown = |path: &&PathPattern| self.hidden.around(path).is_none();
+        let is_shown = |path: &&PathPattern| !self.hidden.hold(path);
         let read_only = other.read_only.iter().filter(is_shown);
-        let read_only = read_only.filter(|path| self.read_only.around(path).is_none());
+        let read_only = read_only.filter(|path| !self.read_only.hold(path));
         (denials.map(|matter| format!("deny {matter}")))
             .chain(other.hide.iter().filter(is_shown).map(|path| format!("hide {path}")))
             .chain(read_only.map(|path| format!("read_only {path}")))

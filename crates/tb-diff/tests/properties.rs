@@ -97,7 +97,7 @@ fn allowed(policy: &Policy) -> BTreeSet<String> {
 }
 
 fn growth(old: &Policy, new: &Policy) -> Vec<Finding> {
-    let all = compare(Side::Policy(old), Side::Policy(new), &<_>::default(), Options::default());
+    let all = compare(Side::Policy(old), Side::Policy(new), <_>::default, Options::default());
     all.unwrap().into_iter().filter(Finding::is_growth).collect()
 }
 
