@@ -161,12 +161,12 @@ impl Destination {
         Ok(Existing { policy, text })
     }
 
-    /// Adds to what the file holds now, and returns what it then holds.
-    pub(crate) fn extend(&self, addition: &Policy) -> Result<Policy> {
+    /// Changes what the file holds now, and returns what it then holds.
+    pub(crate) fn change(&self, change: impl FnOnce(&mut Policy)) -> Result<Policy> {
         let _lock = self.lock();
         let Existing { policy, text } = self.read()?;
         let mut policy = policy.unwrap_or_default();
-        policy.extend(addition.clone());
+        change(&mut policy);
         self.write(&policy, &[text]).map(|()| policy)
     }
 

@@ -71,7 +71,7 @@ pub(crate) enum LsmCommand {
     Unit,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Default)]
 pub(crate) struct PolicyOption {
     /// The policy file
     #[arg(short = 'p', long = "policy", value_name = "FILE", default_value = DEFAULT_POLICY)]

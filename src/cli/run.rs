@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 
 use super::PolicyOption;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub(crate) struct Run {
     #[command(flatten)]
     pub(crate) policy: PolicyOption,

@@ -19,6 +19,12 @@ pub(crate) struct Watch {
     /// Play a saved trace or an strace log
     #[arg(long, value_name = "FILE")]
     pub(crate) from: Option<PathBuf>,
+    /// Run the program under the policy, as `tb run` does; this records with ptrace
+    #[arg(long, conflicts_with_all = ["pid", "from", "backend"])]
+    pub(crate) enforce: bool,
+    /// The same, and ask about what the policy lacks
+    #[arg(long, conflicts_with_all = ["pid", "from", "backend"])]
+    pub(crate) ask: bool,
     /// Print a line for each new event, even at a terminal
     #[arg(long)]
     pub(crate) lines: bool,

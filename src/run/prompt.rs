@@ -16,7 +16,7 @@ use nix::{
     unistd::{Pid, getpgid, getpgrp, tcgetpgrp, tcsetpgrp},
 };
 use tb_enforce::{Answer, Asker, Question};
-use tb_policy::text::Printable;
+use tb_policy::{Policy, text::Printable};
 use tb_supervisor::proc;
 
 use crate::{
@@ -29,15 +29,16 @@ const CTRL_D: u8 = 4;
 const ERASING: [u8; 2] = [8, 0x7f];
 
 /// Keeps a lasting answer in the policy's file, which is read again for the edits made meanwhile.
-pub(crate) fn keep(destination: &Destination, question: &Question, answer: &Answer) -> Result<()> {
+/// Returns the policy, if it has changed.
+pub(crate) fn keep(
+    destination: &Destination,
+    question: &Question,
+    answer: &Answer,
+) -> Result<Option<Policy>> {
     if !question.apply(answer, &mut <_>::default()) {
-        return Ok(());
+        return Ok(None);
     }
-    let _lock = destination.lock();
-    let existing = destination.read()?;
-    let mut policy = existing.policy.unwrap_or_default();
-    question.apply(answer, &mut policy);
-    destination.write(&policy, &[existing.text])
+    destination.change(|policy| _ = question.apply(answer, policy)).map(Some)
 }
 
 /// The terminal as the program had it. Dropping this gives it back.

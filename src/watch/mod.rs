@@ -1,10 +1,12 @@
 //! `tb watch`. The source runs on the first thread, as it does for `tb learn`, and the view on others.
 
+mod asking;
 mod lines;
 
 use std::{
     io::{self, IsTerminal, Write},
     sync::{
+        Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
         mpsc::{self, Sender},
     },
@@ -14,17 +16,19 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use tb_abi::threadbox::answer;
+use tb_enforce::Asker;
 use tb_policy::{Policy, event::Event, evidence::Evidence};
 use tb_supervisor::{Call, Ending, Invoker, Launch, Signals, Status};
 use tb_threadbox::referee::Referee;
-use tb_trace::{Sink, Stance};
+use tb_trace::{Sink, Stance, rootless};
 use tb_tui::{Console, Input, Model, Save, Screen, Setup};
 
-use self::lines::Lines;
+use self::{asking::OnScreen, lines::Lines};
 use crate::{
     FAILED_AROUND_PROGRAM,
-    cli::Watch,
+    cli::{Run, Watch},
     collector::open_private,
+    run::Enforcement,
     sources::{self, Recorder},
     store::{self, Destination},
     summary::how_it_ended,
@@ -49,14 +53,34 @@ impl Sink for Feed {
 
 enum Source {
     Launch(Recorder, Launch),
+    Enforce(Box<Enforcement>),
     Attach(Recorder, u32),
     /// The model has it all.
     Trace,
 }
 
 impl Source {
-    fn run(self, signals: &Signals, sink: &mut dyn Sink) -> Result<Ending> {
+    fn launch(&self) -> Option<&Launch> {
         match self {
+            Self::Launch(_, launch) => Some(launch),
+            Self::Enforce(enforcement) => Some(&enforcement.launch),
+            Self::Attach(..) | Self::Trace => None,
+        }
+    }
+
+    fn run(
+        self,
+        signals: &Signals,
+        asker: Option<Arc<dyn Asker>>,
+        sink: &mut dyn Sink,
+    ) -> Result<Ending> {
+        match self {
+            Self::Enforce(enforcement) => {
+                let mut recorder = rootless::Recorder::of_launch(&enforcement.launch, None, sink);
+                let ending = enforcement.run(signals, asker, Some(&mut recorder))?;
+                recorder.finish();
+                Ok(ending)
+            }
             Self::Trace => Ok(Ending::default()),
             Self::Attach(recorder, task) => recorder.attach(task, signals, sink),
             Self::Launch(recorder, launch) => {
@@ -76,7 +100,7 @@ fn saver(arguments: &Watch, invoker: Option<Invoker>) -> Save {
     let path = arguments.policy.path.clone();
     let save = move |addition: &Policy, evidence: &Evidence| {
         let destination = Destination::new(&path, invoker.as_ref())?;
-        let policy = destination.extend(addition)?;
+        let policy = destination.change(|policy| policy.extend(addition.clone()))?;
         // The policy is saved, which is what was asked for.
         let _ = destination.keep_evidence(evidence, false);
         anyhow::Ok(policy)
@@ -107,18 +131,23 @@ fn on_screen(arguments: &Watch, source: Source, model: Model) -> Result<Ending> 
     let (sender, inputs) = mpsc::channel();
     let (mut feed, has_failed) =
         (Feed { inputs: sender.clone(), is_live: true }, AtomicBool::new(false));
+    let destination =
+        arguments.ask.then(|| Destination::new(&arguments.policy.path, None)).transpose()?;
     let console = Console::open().context("cannot take the terminal over; use --lines")?;
-    if let Source::Launch(_, Launch { invoker: Some(user), .. }) = &source {
+    if let Some(user) = source.launch().and_then(|launch| launch.invoker.as_ref()) {
         // The program may open its terminal again, by name.
         std::os::unix::fs::fchown(io::stdout(), Some(user.uid.as_raw()), None)?;
     }
     let policy_name = arguments.policy.path.display().to_string();
-    let screen = Screen::new(console, subject, policy_name, matches!(source, Source::Launch(..)));
+    let screen = Screen::new(console, subject, policy_name, source.launch().is_some());
+    let (questions, model_inputs) = (screen.questions(), sender.clone());
+    let asker = destination
+        .map(|destination| Arc::new(OnScreen { questions, model: model_inputs, destination }) as _);
     let (ending, left) = std::thread::scope(|scope| {
         let view = spawn(scope, || {
             screen.run(model, (sender, inputs), |it| relay.send(it), || has_failed.load(SeqCst))
         })?;
-        let ending = source.run(&signals, &mut feed);
+        let ending = source.run(&signals, asker, &mut feed);
         has_failed.store(ending.is_err(), SeqCst);
         let status = ending.as_ref().ok().and_then(|ending| ending.status);
         let _ = feed
@@ -150,7 +179,7 @@ fn in_lines(source: Source, model: Model, lines: Lines) -> Result<(Ending, bool)
     };
     std::thread::scope(|scope| {
         let view = spawn(scope, move || lines.run(model, &inputs, detach))?;
-        let ending = source.run(&signals, &mut Feed { inputs: sender, is_live: false });
+        let ending = source.run(&signals, None, &mut Feed { inputs: sender, is_live: false });
         match view.join().map_err(|_| anyhow!("printing failed"))? {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok((ending?, true)),
             is_complete => Ok((ending?, is_complete.context("cannot print the events")?)),
@@ -160,14 +189,15 @@ fn in_lines(source: Source, model: Model, lines: Lines) -> Result<(Ending, bool)
 
 pub(crate) fn run(mut arguments: Watch) -> Result<u8> {
     let invoker = Invoker::find()?;
-    let policy = store::read_if_any(&arguments.policy.path)?;
+    let mut policy = store::read_if_any(&arguments.policy.path)?;
     let has_screen = io::stdout().is_terminal()
         && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
         && !(arguments.lines || arguments.json || arguments.output.is_some());
     // Nothing is refused, so the hooks that see into an io_uring are wanted wherever they work.
     (arguments.recording.allow_io_uring, arguments.recording.is_quiet) = (true, has_screen);
 
-    let mut trace = None;
+    let (mut trace, is_enforced) = (None, arguments.enforce || arguments.ask);
+    policy = policy.or(is_enforced.then(Policy::default));
     let source = match (arguments.pid, &arguments.from) {
         (Some(pid), _) => Source::Attach(Recorder::choose(&arguments.recording, true)?, pid),
         (_, Some(file)) => {
@@ -176,6 +206,13 @@ pub(crate) fn run(mut arguments: Watch) -> Result<u8> {
             }
             Source::Trace
         }
+        _ if is_enforced => {
+            let (policy, command) = (arguments.policy.clone(), arguments.command.clone());
+            let (ask, as_root) = (arguments.ask, arguments.recording.as_root);
+            Source::Enforce(
+                Enforcement::new(Run { policy, ask, as_root, command, ..Run::default() })?.into(),
+            )
+        }
         _ => {
             let invoker = invoker.clone().filter(|_| !arguments.recording.as_root);
             let launch = Launch { command: arguments.command.clone(), invoker };
@@ -183,12 +220,12 @@ pub(crate) fn run(mut arguments: Watch) -> Result<u8> {
         }
     };
     let save = saver(&arguments, invoker.clone());
-    let model = Model::new(Setup { policy: policy.clone(), is_enforced: false, trace, save });
+    let model = Model::new(Setup { policy: policy.clone(), is_enforced, trace, save });
     let (ending, is_complete) = if has_screen {
         (on_screen(&arguments, source, model)?, true)
     } else {
         let out: Box<dyn Write + Send> = match &arguments.output {
-            None if matches!(source, Source::Launch(..)) => Box::new(io::stderr()),
+            None if source.launch().is_some() => Box::new(io::stderr()),
             Some(path) if path != "-" => {
                 anyhow::ensure!(
                     !crate::learn::is_same_file(path, &arguments.policy.path),
@@ -203,7 +240,7 @@ pub(crate) fn run(mut arguments: Watch) -> Result<u8> {
             }
             _ => Box::new(io::stdout()),
         };
-        in_lines(source, model, Lines { out, is_json: arguments.json, policy, is_enforced: false })?
+        in_lines(source, model, Lines { out, is_json: arguments.json, policy, is_enforced })?
     };
     Ok(if is_complete { ending.status.map_or(0, Status::code) } else { FAILED_AROUND_PROGRAM })
 }

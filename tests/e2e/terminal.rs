@@ -108,10 +108,10 @@ impl<'a> Tmux<'a> {
         succeed(self.0.command(&[&tmux, words].concat()).env("LANG", "C.UTF-8")).stdout
     }
 
-    /// When the command has exited, the window says `status` and that.
+    /// When the command has exited, the window says `it gave` and the status.
     pub(crate) fn start(scratch: &'a Scratch, words: &[&str]) -> Self {
         let tmux = Self(scratch);
-        let script = r#"unset LANG; "$@"; echo "status $?"; read line"#;
+        let script = r#"unset LANG; "$@"; echo "it gave $?"; read line"#;
         tmux.run(
             &[&["new", "-d", "-x", "200", "-y", "60", "sh", "-c", script, "sh"], words].concat(),
         );

@@ -116,7 +116,7 @@ fn allow_all_and_save(tmux: &Tmux) {
     tmux.press(&["A", "s"]);
     tmux.shows(&["Saved"]);
     tmux.press(&["q"]);
-    assert!(!tmux.shows(&["status 0"]).contains("Threads"));
+    assert!(!tmux.shows(&["it gave 0"]).contains("Threads"));
 }
 
 fn a_flask_handler_is_named(scratch: Scratch) {
@@ -223,6 +223,62 @@ fn a_running_process_is_watched_and_left_running(scratch: Scratch) {
     pty.press("q");
     assert_eq!((pty.finish(), shell.try_wait().unwrap()), (0, None));
     let _ = (shell.kill(), shell.wait());
+}
+
+#[test]
+fn enforcing_shows_what_is_refused() {
+    let (scratch, variant) = (Scratch::new(), fixture("variant"));
+    scratch.write("out/result", "");
+    scratch.write("other.txt", "");
+    scratch.learn(&[&variant]);
+    let enforced = |rest: &[&str], status| {
+        let ran =
+            scratch
+                .tb(&[&["watch", "--enforce", "--json", "-o", "events", "--", &variant], rest]
+                    .concat());
+        ran.expect(status);
+        let all = events(&scratch.read("events"));
+        let faults = all.iter().filter_map(|it| {
+            Some(format!("{}: {}", it["violation"].as_str()?, it["call"].as_str()?))
+        });
+        faults.collect::<Vec<_>>()
+    };
+    assert_eq!(enforced(&[], 0), [""; 0]);
+    assert_eq!(
+        enforced(&["read", "other.txt"], 13),
+        ["path: openat(O_RDONLY) $CWD/other.txt (EACCES)"]
+    );
+    assert!(enforced(&["socket"], 159)[0].starts_with("net syscall: socket(AF_INET"));
+}
+
+#[test]
+fn questions_are_answered_on_the_screen() {
+    let scratch = Scratch::new();
+    ["data/one", "data/two", "once", "never"]
+        .into_iter()
+        .for_each(|file| scratch.write(file, format!("<{file}>\n")));
+    scratch.learn(&["cat", "input.txt"]);
+    let tb = scratch.share(TB);
+    succeed(&mut scratch.command(&["chmod", "a+rw", "tb.toml"]));
+    let watch = [&tb, "watch", "--ask", "--", "cat", "data/one", "data/two", "once", "never"];
+    let mut pty = Pty::start(&scratch, &[&crate::support::UNPRIVILEGED[..], &watch].concat());
+    for (file, key) in [("data/one", "1"), ("once", "o"), ("never", "n")] {
+        pty.shows(&[&format!("needs read $CWD/{file}")]);
+        std::thread::sleep(std::time::Duration::from_millis(400));
+        pty.press(key);
+    }
+    pty.shows(&["exited with status 1"]);
+    pty.shows(&["path", "$CWD/once"]);
+    pty.press("4");
+    let screen = pty.shows(&["never: No such file"]);
+    assert!(
+        screen.contains("<data/two>") && screen.contains("<once>") && !screen.contains("$CWD/data"),
+        "{screen}"
+    );
+    pty.press("q");
+    assert_eq!(pty.finish(), 1);
+    scratch.tb(&["run", "--", "cat", "data/two"]).expect(0);
+    scratch.tb(&["run", "--", "cat", "once"]).expect(1);
 }
 
 #[test]

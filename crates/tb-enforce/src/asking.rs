@@ -6,11 +6,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use tb_learn::{
-    landlock::ports,
-    pledge::{self, Need},
-    threadbox,
-};
+use tb_learn::{landlock::ports, pledge, threadbox};
 use tb_policy::{
     Access, Direction, Endpoint, Errno, Host, Matter, PathPattern, Paths, Policy, Program, Promise,
     Rule, Variables,
@@ -104,11 +100,11 @@ impl Asking {
     }
 
     fn question(&self, deed: Deed, operation: &Operation, lacks: &Lacks) -> Question {
-        let above = lacks.paths.first().into_iter().flat_map(|(path, _)| path.ancestors().skip(1));
-        let wider = above
-            .take_while(|directory| self.variables.secrets_around(directory).next().is_none())
-            .filter(|directory| !directory.starts_with("/proc"))
-            .map(|directory| PathPattern::from_spelling(format!("{}/*", self.spell(directory))));
+        let wider = lacks
+            .paths
+            .first()
+            .into_iter()
+            .flat_map(|(path, _)| self.variables.trees_around(&self.spell(path)));
         let paths =
             lacks.paths.iter().map(|(path, access)| Matter::Path(*access, self.spell(path)));
         // A port that the kernel chose for the program will be another next time.
@@ -123,11 +119,7 @@ impl Asking {
                 .collect(),
             wider: wider.take(MAX_WIDER).collect(),
             errno: Errno(if is_only_call { libc::EPERM } else { libc::EACCES } as u16),
-            pledges: match pledge::need(operation) {
-                Need::All(all) => all.iter().copied().collect(),
-                Need::Any(any) => any.iter().copied().take(1).collect(),
-                Need::Never => <_>::default(),
-            },
+            pledges: pledge::need(operation).least(),
             promises: Promise::each(threadbox::needs(operation)).collect(),
         }
     }

@@ -74,7 +74,13 @@ fn path_of(file: &File) -> Option<PathBuf> {
 /// A handle on a file that no link leads to.
 fn direct_handle(path: &Path) -> Option<File> {
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
-    match openat2(AT_FDCWD, path, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS)) {
+    let how = how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    match openat2(AT_FDCWD, path, how) {
+        // A file can lie deeper than one call can name.
+        Err(nix::Error::ENAMETOOLONG) => {
+            let top = File::open("/").ok()?;
+            path.iter().try_fold(top, |above, name| openat2(above, name, how).ok().map(File::from))
+        }
         // A sandbox around tb may take the call away.
         Err(nix::Error::ENOSYS) => handle(path)
             .filter(|file| path_of(file).is_some_and(|real| real == path) && !path.is_symlink()),

@@ -11,11 +11,7 @@ use nix::{
     unistd::Pid,
 };
 use tb_abi::threadbox::answer;
-use tb_learn::{
-    is_left_out,
-    pledge::{self, Need},
-    thread_row,
-};
+use tb_learn::{is_left_out, pledge, thread_row};
 use tb_policy::{
     Access, PathPattern, Pledge, Promise, Rule,
     event::Operation,
@@ -60,7 +56,7 @@ impl Sandbox<'_> {
     /// The policy's name for an executable.
     pub(crate) fn program_name(&self, executable: &Path) -> PathPattern {
         let own = self.variables.generalise(executable);
-        self.policy.programs.keys().find(|known| known.covers(&own)).cloned().unwrap_or(own)
+        self.policy.program_for(&own).map_or(own.clone(), |(known, _)| known.clone())
     }
 
     pub(crate) fn violation(
@@ -69,13 +65,8 @@ impl Sandbox<'_> {
         thread: String,
         operation: &Operation,
     ) -> Violation {
-        let promises = self.calls.promises.as_ref().map(|held| match pledge::need(operation) {
-            Need::All(all) => {
-                all.iter().copied().filter(|promise| !held.contains(promise)).collect()
-            }
-            Need::Any(any) => any[..1].to_vec(),
-            Need::Never => Vec::new(),
-        });
+        let lacking = |held| pledge::need(operation).least().difference(held).copied().collect();
+        let promises = self.calls.promises.as_ref().map(lacking);
         Violation {
             program: self.program_name(executable),
             thread,

@@ -2,7 +2,11 @@
 
 use std::os::fd::AsRawFd;
 
-use nix::{errno::Errno, unistd::geteuid};
+use nix::{
+    errno::Errno,
+    sys::{prctl, signal::Signal},
+    unistd::{Pid, geteuid},
+};
 use tb_abi::promise::Promises;
 use tb_policy::{
     Syscall,
@@ -140,10 +144,14 @@ impl Sandbox<'_> {
         let listening = listens.then(|| self.filter_with_listener(&broker));
         let (plain, listening) = (plain.transpose()?, listening.transpose()?);
         let ruleset_descriptor = ruleset.as_ref().map(|ruleset| ruleset.descriptor.as_raw_fd());
+        let tb = Pid::this();
         let prepare = || {
             view.iter().try_for_each(View::enter)?;
             launch.become_user()?;
-            nix::sys::prctl::set_no_new_privs()?;
+            // Until its exec the child shares the listener, and so would wait for ever on a dead tb.
+            prctl::set_pdeathsig(Signal::SIGKILL)?;
+            (Pid::parent() == tb).then_some(()).ok_or(Errno::ESRCH)?;
+            prctl::set_no_new_privs()?;
             ruleset_descriptor.map_or(Ok(()), files::restrict_self)?;
             match (listening.as_ref().map_or(Err(Errno::EBUSY), install_with_listener), &plain) {
                 (Err(Errno::EBUSY), Some(plain)) => install(plain).map(|()| None),

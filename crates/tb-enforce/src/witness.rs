@@ -1,12 +1,19 @@
 //! Lets a second observer follow a sandboxed tree.
 
 use tb_supervisor::{Call, Entry, Observer, Task, Verdict};
+use tb_trace::rootless::Recorder;
 
 /// Is told what the tracer sees, and decides nothing: none of the `intercepted` methods is called.
 /// To see every call, it answers [`Observer::needs_every_result`] with `true`.
 pub trait Witness: Observer {
     /// The first task exists, and has yet to run. Its exec is the first call that is `entered`.
     fn launched(&mut self, task: Task);
+}
+
+impl Witness for Recorder<'_, '_> {
+    fn launched(&mut self, task: Task) {
+        self.launched(task, true);
+    }
 }
 
 pub(crate) struct Witnessed<'a, G> {

@@ -88,11 +88,7 @@ impl<'a> Observation<'a> {
         Needs {
             rule: self.rule(),
             promises: Promise::each(self.promises()).collect(),
-            pledges: match self.pledge() {
-                Need::All(all) => all.iter().copied().collect(),
-                Need::Any(any) => any.iter().copied().take(1).collect(),
-                Need::Never => <_>::default(),
-            },
+            pledges: self.pledge().least(),
             paths: self.paths().collect(),
             endpoint: self.endpoint(),
             rights: descriptors.finish(self.speller),

@@ -22,6 +22,15 @@ pub enum Need {
 }
 
 impl Need {
+    /// The fewest promises that meet it, if any do.
+    pub fn least(self) -> BTreeSet<Pledge> {
+        match self {
+            Self::All(all) => all.iter().copied().collect(),
+            Self::Any(any) => any.iter().copied().take(1).collect(),
+            Self::Never => BTreeSet::new(),
+        }
+    }
+
     pub fn is_met_by(self, promises: &BTreeSet<Pledge>) -> bool {
         match self {
             Self::All(all) => all.iter().all(|promise| promises.contains(promise)),

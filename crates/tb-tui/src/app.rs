@@ -1,6 +1,9 @@
 //! What the user is looking at, and what each key and click does to that.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ratatui::layout::{Position, Size};
 use tb_learn::Lack;
@@ -11,7 +14,7 @@ use termina::event::{
 use tui_term::vt100;
 
 use crate::{
-    Fault, Snapshot,
+    Fault, Question, Snapshot,
     decisions::Decision,
     draw::layout::Panes,
     keys::{self, Action},
@@ -21,6 +24,8 @@ use crate::{
 
 /// Ctrl-], as in telnet.
 const STOP_TYPING: u8 = 0x1d;
+/// A key that comes this soon after an unexpected question was not meant for it.
+const REACTION: Duration = Duration::from_millis(300);
 const SCROLLBACK: usize = 2000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,6 +87,10 @@ pub(crate) struct App {
     pub(crate) targets: Vec<(ratatui::layout::Rect, Target)>,
     pub(crate) program: Option<vt100::Parser>,
     pub(crate) effects: Vec<Effect>,
+    pub(crate) question: Option<Question>,
+    /// When the question came into view, and when the last was answered.
+    asked: Instant,
+    answered: Option<Instant>,
     /// Selections go by key, so that they stay as rows come. With none, the newest violation is.
     row: Option<RowKey>,
     violation: Option<(RowKey, Fault)>,
@@ -118,6 +127,9 @@ impl App {
             violation,
             parser,
             has_colour: true,
+            question: None,
+            asked: Instant::now(),
+            answered: None,
             mode: Mode::Browsing,
             focus: Pane::Threads,
             tab: Tab::Events,
@@ -158,7 +170,7 @@ impl App {
 
     pub(crate) fn show(&mut self, snapshot: Arc<Snapshot>) {
         let (done, reply) = &snapshot.reply;
-        if *done != self.snapshot.reply.0 && reply.is_some() {
+        if snapshot.reply != self.snapshot.reply && reply.is_some() {
             self.message = reply.clone();
         }
         if matches!(self.mode, Mode::Saving(awaited) if *done >= awaited) {
@@ -169,6 +181,29 @@ impl App {
         }
         self.snapshot = snapshot;
         self.lay_out();
+    }
+
+    pub(crate) fn ask(&mut self, question: Question) {
+        (self.question, self.asked) = (Some(question), Instant::now());
+    }
+
+    /// The question that is on the screen. One never takes the keys from something else.
+    pub(crate) fn open_question(&self) -> Option<&Question> {
+        self.question.as_ref().filter(|_| matches!(self.mode, Mode::Browsing))
+    }
+
+    fn answer(&mut self, key: KeyCode) {
+        let is_expected = self.answered.is_some_and(|last| self.asked - last < 3 * REACTION);
+        let question =
+            self.open_question().filter(|_| is_expected || self.asked.elapsed() >= REACTION);
+        let chosen = question
+            .and_then(|it| it.choices.iter().position(|(own, _)| key == KeyCode::Char(*own)));
+        if let Some(index) = chosen
+            && let Some(question) = self.question.take()
+        {
+            let _ = question.reply.send(index);
+            self.answered = Some(Instant::now());
+        }
     }
 
     pub(crate) fn is_sought(&self, text: &str) -> bool {
@@ -405,6 +440,13 @@ impl App {
 
     fn key(&mut self, key: KeyEvent) {
         let action = keys::action(key);
+        if self.open_question().is_some() && action != Some(Action::Quit) {
+            return self.answer(key.code);
+        }
+        if !matches!(self.mode, Mode::Browsing) {
+            // A question may come into view now, and the next key is not for it.
+            (self.asked, self.answered) = (Instant::now(), None);
+        }
         match (std::mem::replace(&mut self.mode, Mode::Browsing), key.code) {
             (Mode::Browsing, _) => action.into_iter().for_each(|action| self.act(action)),
             (Mode::Searching, KeyCode::Enter) | (Mode::Help, _) => {}
@@ -453,7 +495,9 @@ impl App {
             MouseEventKind::Down(MouseButton::Left) => 0,
             _ => return,
         };
-        if matches!(self.mode, Mode::Leaving | Mode::Saving(_) | Mode::Choosing(..)) {
+        if matches!(self.mode, Mode::Leaving | Mode::Saving(_) | Mode::Choosing(..))
+            || self.open_question().is_some()
+        {
             return;
         }
         if wheel != 0 {

@@ -14,7 +14,7 @@ pub struct Decision {
 
 #[derive(Default)]
 pub(crate) struct Decisions {
-    saved: Option<Policy>,
+    pub(crate) saved: Option<Policy>,
     unsaved: Vec<Decision>,
 }
 

@@ -18,5 +18,5 @@ mod tests;
 pub use console::Console;
 pub use decisions::Save;
 pub use model::{Input, Model, Setup};
-pub use screen::Screen;
+pub use screen::{Question, Questions, Screen};
 pub use snapshot::{Fault, Judge, Snapshot};

@@ -23,6 +23,8 @@ const REST: u32 = 3;
 
 pub enum Input {
     Event(Event),
+    /// The policy's file has been changed and now holds this, or could not be.
+    Policy(Result<Box<Policy>, String>),
     /// The source has ended, in these words.
     Ended(String),
     Command(Command),
@@ -139,6 +141,13 @@ impl Model {
                 };
                 self.observations.add(event);
                 if is_repeat { activity::PERIOD } else { SETTLING }
+            }
+            Input::Policy(policy) => {
+                match policy {
+                    Ok(policy) => self.decisions.saved = Some(*policy),
+                    Err(why) => self.reply.1 = Some(Err(why)),
+                }
+                SETTLING
             }
             Input::Ended(words) => {
                 self.ending = Some(words);

@@ -13,7 +13,10 @@ use ratatui::{Terminal, TerminalOptions, Viewport, backend::CrosstermBackend, la
 use tokio::{
     io::unix::AsyncFd,
     signal::unix::{SignalKind, signal},
-    sync::watch,
+    sync::{
+        mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+        watch,
+    },
     time::sleep_until,
 };
 
@@ -30,7 +33,21 @@ const ENDINGS: [Signal; 5] = [SIGTERM, SIGHUP, SIGTERM, SIGKILL, SIGTERM];
 const PATIENCE: Duration = Duration::from_secs(1);
 const TAKEN: [Signal; 5] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGWINCH];
 
+/// Something that the program waits for. Dropping it gives no answer.
+pub struct Question {
+    pub asker: String,
+    pub call: String,
+    pub needs: Vec<String>,
+    /// Each with its key.
+    pub choices: Vec<(char, String)>,
+    /// Takes the index of a choice.
+    pub reply: mpsc::Sender<usize>,
+}
+
+pub type Questions = UnboundedSender<Question>;
+
 pub struct Screen {
+    questions: (Questions, UnboundedReceiver<Question>),
     console: Console,
     app: App,
 }
@@ -66,7 +83,11 @@ impl Screen {
         app.has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         app.resize(console.size());
         console.resize_program(app.program_size());
-        Self { console, app }
+        Self { questions: unbounded_channel(), console, app }
+    }
+
+    pub fn questions(&self) -> Questions {
+        self.questions.0.clone()
     }
 
     /// Shows the model until the user has quit and the source has ended, or until `abandoned`. It
@@ -106,7 +127,7 @@ impl Screen {
         stop: &impl Fn(Signal),
         abandoned: impl Fn() -> bool,
     ) -> io::Result<()> {
-        let Self { console, app } = self;
+        let Self { console, app, questions: (_, questions) } = self;
         let [interrupt, terminate, hang_up, quit, resize] =
             TAKEN.map(|it| signal(SignalKind::from_raw(it as i32)));
         let (mut interrupt, mut terminate, mut hang_up, mut quit, mut resize) =
@@ -158,6 +179,7 @@ impl Screen {
                     (draw_at, drawn) = (None, Instant::now());
                     continue;
                 }
+                Some(question) = questions.recv() => app.ask(question),
                 Ok(()) = snapshots.changed() => app.show(snapshots.borrow_and_update().clone()),
                 ready = output.writable(), if !typed.is_empty() => {
                     if let Ok(written) = ready?.try_io(|pty| pty.get_ref().write(&typed)) {
@@ -181,6 +203,7 @@ impl Screen {
             if abandoned() || (app.is_quitting && app.snapshot.ending.is_some()) {
                 return Ok(());
             }
+            app.question.take_if(|_| app.is_quitting || app.snapshot.ending.is_some());
             end_at = end_at.or(app.is_quitting.then(Instant::now));
             let next = if is_urgent { Instant::now() } else { drawn + FRAME };
             draw_at = Some(draw_at.map_or(next, |due| due.min(next)));

@@ -41,9 +41,9 @@ pub(super) fn header(canvas: &mut Canvas, app: &App) {
     let right = Line::from_iter(
         notes.into_iter().flatten().flat_map(|note| [text(" ", PLAIN), note, text(" ", PLAIN)]),
     );
-    let (state, subject) = (state(app), text(&app.subject, BOLD));
+    let state = state(app);
     let room = usize::from(area.width).saturating_sub(right.width() + state.width() + 8);
-    let subject = fitted(&subject.content, subject.width().min(room), BOLD);
+    let subject = at_most(&app.subject, room, BOLD);
     let left = Line::from(vec![
         text(" tb ", SELECTED.bold()),
         text(" ", PLAIN),
@@ -101,6 +101,9 @@ pub(super) fn footer(canvas: &mut Canvas, app: &App) {
             text(format!(" /{}█", app.search), PLAIN),
             text("  Enter keeps it, Esc clears it", DIM),
         ]),
+        (Mode::Typing, _) if app.question.is_some() => {
+            whole("A thread waits for your answer; Ctrl-] shows the question".to_owned(), VIOLATED)
+        }
         (Mode::Typing, _) => {
             whole("Keys go to the program, until Ctrl-]".to_owned(), ACCENT.bold())
         }

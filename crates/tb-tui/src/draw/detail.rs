@@ -193,9 +193,8 @@ pub(super) fn pane(canvas: &mut Canvas, app: &App, row: Option<&Row>) {
     let name = row
         .filter(|_| app.tab != Tab::Program)
         .map(|row| row.key.1.as_deref().unwrap_or(row.key.0.as_str()));
-    let name = text(name.map_or(String::new(), |name| format!(" {name} ")), BOLD);
-    let name =
-        fitted(&name.content, name.width().min(area.right().saturating_sub(x + 2).into()), BOLD);
+    let name = name.map_or(String::new(), |name| format!(" {name} "));
+    let name = at_most(name, area.right().saturating_sub(x + 2).into(), BOLD);
     let has_focus =
         app.focus == Pane::Detail || (app.tab == Tab::Program && matches!(app.mode, Mode::Typing));
     let inner =

@@ -34,6 +34,23 @@ fn help(app: &App) -> Vec<Line<'static>> {
 
 pub(super) fn draw(canvas: &mut Canvas, app: &App) {
     let (title, lines) = match &app.mode {
+        _ if let Some(question) = app.open_question() => {
+            // However long a path is, the choices must stay on the screen.
+            let most = 2 * usize::from(canvas.frame.area().width).min(84) - 24;
+            let text = |words: &dyn std::fmt::Display, style| at_most(words, most, style);
+            let needs = question
+                .needs
+                .iter()
+                .map(|need| Line::from(vec![text(&"needs ", VIOLATED), text(need, PLAIN)]));
+            let choices = question.choices.iter().map(|(key, words)| {
+                Line::from(vec![text(&format!("{key}  "), ACCENT.bold()), text(words, PLAIN)])
+            });
+            let start = [text(&question.asker, BOLD), text(&question.call, PLAIN)].map(Line::from);
+            (
+                "Allow?",
+                start.into_iter().chain(needs).chain([Line::default()]).chain(choices).collect(),
+            )
+        }
         Mode::Help => ("Keys", help(app)),
         Mode::Choosing(choices, chosen) => {
             let each = choices.iter().enumerate().map(|(index, choice)| {

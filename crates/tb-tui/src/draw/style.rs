@@ -51,6 +51,12 @@ pub(super) fn fitted(words: impl Display, width: usize, style: Style) -> Span<'s
     Span::styled(words + &padding, style)
 }
 
+/// As [`fitted`], with no padding.
+pub(super) fn at_most(words: impl Display, width: usize, style: Style) -> Span<'static> {
+    let whole = text(words, style);
+    fitted(&whole.content, whole.width().min(width), style)
+}
+
 /// In four columns or fewer.
 pub(super) fn short(count: u64) -> String {
     let (mut scaled, mut units) = (count as f64, ["", "k", "M", "G", "T", "P", "E"].into_iter());

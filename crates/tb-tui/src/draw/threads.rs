@@ -73,8 +73,7 @@ fn line(row: &Row, is_last: bool, columns: Columns) -> Line<'static> {
         _ => format!(" ×{}/{}", short(running as u64), short(threads as u64)),
     };
     let room = width.saturating_sub(4 + size.chars().count());
-    let name = text(name, PLAIN);
-    let name = fitted(&name.content, name.width().min(room), if running > 0 { PLAIN } else { DIM });
+    let name = at_most(name, room, if running > 0 { PLAIN } else { DIM });
     let rest = width.saturating_sub(3 + name.width());
     let mut spans =
         vec![mark, text(if is_last { "└ " } else { "├ " }, DIM), name, fitted(size, rest, DIM)];
