@@ -29,14 +29,22 @@ fn follow(page: &Path) -> usize {
         match kind.split_once(' ') {
             None if kind == "sh" => {
                 let mut shell = scratch.command(&["sh", "-ec", body]);
-                let ran = run(shell.env("PATH", &path).env("PYTHONPATH", crate::bindings::built("TB_PYTHON_PACKAGES")));
+                let ran = run(shell
+                    .env("PATH", &path)
+                    .env("PYTHONPATH", crate::bindings::built("TB_PYTHON_PACKAGES")));
                 (printed, commands) = (ran.stdout + &ran.stderr, commands + 1);
                 assert_eq!(ran.code, 0, "{}:\n{body}\n{printed}", page.display());
             }
             Some((_, "output")) => body.lines().for_each(|line| {
-                assert!(printed.contains(line), "{}: `{line}` is not in:\n{printed}", page.display());
+                assert!(
+                    printed.contains(line),
+                    "{}: `{line}` is not in:\n{printed}",
+                    page.display()
+                );
             }),
-            Some((_, tag)) if let Some(name) = tag.strip_prefix("file=") => scratch.write(name, format!("{body}\n")),
+            Some((_, tag)) if let Some(name) = tag.strip_prefix("file=") => {
+                scratch.write(name, format!("{body}\n"))
+            }
             Some((_, tag)) => assert_eq!(tag, "no_run", "{}", page.display()),
             None => {}
         }
@@ -46,7 +54,8 @@ fn follow(page: &Path) -> usize {
 
 #[test]
 fn its_commands_run() {
-    let has_commands = |page: &&std::path::PathBuf| fs::read_to_string(page).unwrap().contains("```sh\n");
+    let has_commands =
+        |page: &&std::path::PathBuf| fs::read_to_string(page).unwrap().contains("```sh\n");
     assert!(pages().iter().filter(has_commands).map(|page| follow(page)).sum::<usize>() >= 20);
 }
 
@@ -58,8 +67,11 @@ fn its_links_lead_somewhere() {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let target = fs::read_to_string(target).unwrap_or_else(|_| panic!("{page:?}: {link}"));
-            let mut headings = target.lines().filter_map(|line| line.trim_start_matches('#').strip_prefix(' '));
-            let is_it = |heading: &str| heading.to_lowercase().replace(' ', "-").replace([',', '`'], "") == anchor;
+            let mut headings =
+                target.lines().filter_map(|line| line.trim_start_matches('#').strip_prefix(' '));
+            let is_it = |heading: &str| {
+                heading.to_lowercase().replace(' ', "-").replace([',', '`'], "") == anchor
+            };
             assert!(anchor.is_empty() || headings.any(is_it), "{page:?}: {link}");
         }
     }

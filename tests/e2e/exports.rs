@@ -56,6 +56,24 @@ fn every_format_reads_well() {
 }
 
 #[test]
+fn what_is_denied_is_not_exported() {
+    let scratch = Scratch::new();
+    scratch.learn(&["cat", "input.txt"]);
+    let exports = || ["oci", "landlock"].map(|format| scratch.tb(&["export", format]).expect(0));
+    let has = |[oci, landlock]: &[Ran; 2]| {
+        let rules = landlock.stdout.lines().filter(|line| !line.starts_with('#'));
+        [oci.stdout.contains("\"writev\""), rules.collect::<String>().contains("input.txt")]
+    };
+    assert_eq!(has(&exports()), [true; 2]);
+    let denials = "[deny]\nwrite = 'EIO'\n'read $CWD/input.txt' = 'ENOENT'\n";
+    scratch.write("tb.toml", scratch.read("tb.toml") + denials);
+    assert_eq!(has(&exports()), [false; 2]);
+    scratch
+        .tb(&["export", "pledge"])
+        .says("only `tb run` holds: deny write; deny read $CWD/input.txt");
+}
+
+#[test]
 fn runc_enforces_the_oci_profile() {
     let scratch = Scratch::new();
     scratch.write("out/result", "");

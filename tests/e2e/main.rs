@@ -3,6 +3,7 @@
 mod asking;
 mod audit;
 mod bindings;
+mod book;
 mod bsd;
 mod checking;
 mod conformance;

@@ -1,9 +1,6 @@
 //! The project's chores: `cargo xtask --help`.
 
 mod bench;
-mod bench_restrictions;
-mod bench_threadbox;
-mod bench_watch;
 mod dist;
 mod guest;
 mod probes;

@@ -99,6 +99,18 @@ pub(crate) fn python_tools(shell: &Shell) -> Result<PathBuf> {
     Ok(environment.join("bin"))
 }
 
+/// A tool that is written in Rust. conda-forge has it built, which saves minutes.
+pub(crate) fn rust_tool(shell: &Shell, name: &str, version: &str) -> Result<PathBuf> {
+    let prefix = cache()?.join(format!("{name}-{version}"));
+    let tool = prefix.join("bin").join(name);
+    let built = cmd!(shell, "micromamba create -qy -p {prefix} -c conda-forge {name}={version}");
+    if !tool.exists() && (!has("micromamba") || built.ignore_stdout().run().is_err()) {
+        cmd!(shell, "cargo install -q --locked --debug {name} --version {version} --root {prefix}")
+            .run()?;
+    }
+    Ok(tool)
+}
+
 /// Builds the Threadbox libraries as their users do. Returns the variables that lead tests to them.
 pub(crate) fn libraries(shell: &Shell) -> Result<[(&'static str, PathBuf); 3]> {
     let pip = python_tools(shell)?.join("pip");

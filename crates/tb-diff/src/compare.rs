@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tb_policy::{PathPattern, Policy, Program, grant::Grant};
+use tb_policy::{Limits, PathPattern, Policy, Program, grant::Grant};
 
 use crate::{
     Change, Hazard, Kind, Mechanism, Options,
@@ -10,8 +10,7 @@ use crate::{
     hazard,
     held::{Held, thread_plans},
     pairing::{Pairing, Partner},
-    restrictions::{self, Limits},
-    run,
+    restrictions, run,
 };
 
 pub(crate) struct Comparison<'a, 'p> {

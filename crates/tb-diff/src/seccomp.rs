@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tb_learn::seccomp::Plan;
-use tb_policy::{Policy, Rule, Syscall, grant::Grant};
+use tb_policy::{Limits, Policy, Rule, Syscall, grant::Grant};
 
 use crate::{
     Change, Error, Kind, Mechanism, Options, Profile, Side,
     arguments::{Arguments, Pattern},
     finding::Draft,
     hazard,
-    restrictions::Limits,
 };
 
 fn covers(call: Syscall, held: &Arguments, wanted: &Arguments) -> Result<bool, Error> {
@@ -56,7 +55,7 @@ fn arguments_by_call(policy: &Policy, change: Change) -> BTreeMap<Syscall, Argum
     for rule in plan.allowed().map(|(rule, _)| rule).chain(kept.then(|| clone3.into())) {
         all.entry(rule.call).or_default().allowed.push(Pattern::allowed_by(rule));
     }
-    for rule in crate::restrictions::denied_calls(&policy.restrictions) {
+    for rule in Limits::new(&policy.restrictions).calls {
         all.entry(rule.call).or_default().denied.push(Pattern::allowed_by(rule));
     }
     all

@@ -2,10 +2,11 @@
 
 use foldhash::HashSet;
 use nix::sys::stat::Mode;
-use tb_policy::filter::Test;
+use tb_policy::{
+    filter::Test,
+    twins::{Case, fits, in_each_abi},
+};
 use tb_supervisor::{Call, Task, proc::TaskStatus};
-
-use crate::twins::{Case, fits, in_each_abi};
 
 const NEW_LAYER: &str = "landlock_restrict_self";
 const CHANGING_USER: &str =
@@ -52,7 +53,8 @@ impl Callers {
     }
 
     pub(crate) fn note(&mut self, call: &Call) {
-        self.are_all_as_tb &= !self.telling.iter().any(|case| fits(case, call));
+        self.are_all_as_tb &=
+            !self.telling.iter().any(|case| fits(case, call.syscall, call.arguments));
         if call.syscall.native_name() == NEW_LAYER {
             self.has_layers = true;
             self.layered.insert(call.task);

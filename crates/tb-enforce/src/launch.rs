@@ -11,6 +11,7 @@ use tb_abi::promise::Promises;
 use tb_policy::{
     Syscall,
     filter::{ALLOW, Filter, KILL, NOTIFY, Test, Verdicts, fail},
+    twins::in_each_abi,
 };
 use tb_supervisor::{
     Ending, Launch, LaunchError, Signals, Supervisor, Tracing,
@@ -25,7 +26,6 @@ use crate::{
     callers::Callers,
     files::{self, Ruleset},
     guard::Guard,
-    twins::in_each_abi,
     view::View,
     witness::Witnessed,
 };

@@ -15,7 +15,6 @@ pub mod lsm;
 mod question;
 mod rules;
 mod trail;
-mod twins;
 mod view;
 mod witness;
 mod zones;

@@ -9,12 +9,12 @@ use tb_policy::{
     event::{Address, Operation},
     filter::{NO_SUCH_CALL, NOTIFY, Test, Verdicts, fail},
     signature::{Operand, Signature, Usage},
+    twins::{self, Case, fits, in_each_abi},
 };
 use tb_supervisor::Call;
 
 use crate::{
     Error, Options, acts, spelled,
-    twins::{self, Case, fits, in_each_abi},
     zones::{Barriers, Zone},
 };
 
@@ -187,11 +187,14 @@ impl Rules {
 
     /// The filter's action for a call that is refused whatever it names.
     pub(crate) fn refusal(&self, call: &Call) -> Option<u32> {
-        self.refused.iter().find(|(case, _)| fits(case, call)).map(|&(_, action)| action)
+        self.refused
+            .iter()
+            .find(|(case, _)| fits(case, call.syscall, call.arguments))
+            .map(|&(_, action)| action)
     }
 
     pub(crate) fn concern(&self, call: &Call) -> bool {
-        self.logged.iter().chain(&self.watched).any(|case| fits(case, call))
+        self.logged.iter().chain(&self.watched).any(|case| fits(case, call.syscall, call.arguments))
     }
 
     /// The errno for an operation on a path or a port that is denied.
@@ -231,7 +234,7 @@ impl Rules {
     }
 
     pub(crate) fn log(&self, call: &Call, operation: &Operation) -> bool {
-        self.logged.iter().any(|case| fits(case, call))
+        self.logged.iter().any(|case| fits(case, call.syscall, call.arguments))
             || self.logged_zones.iter().any(|zone| zone.is_touched_by(operation))
             || exact_endpoint(operation)
                 .is_some_and(|wanted| self.logged_endpoints.iter().any(|it| it.covers(&wanted)))

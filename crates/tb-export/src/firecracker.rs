@@ -30,7 +30,7 @@ pub(crate) fn filters(mut subject: Subject) -> Export {
     const CLONE3: &str = "wider than the policy: this format cannot give clone3 ENOSYS, and no filter can see its flags";
     let mut filters = Map::new();
     for (name, thread) in subject.program.threads.clone() {
-        let mut plan = Plan::for_thread(&subject.program, &name);
+        let mut plan = subject.without_denied(Plan::for_thread(&subject.program, &name));
         if thread.syscalls.iter().any(|rule| rule.call.native_name() == "clone3") {
             plan.imply("clone3", CLONE3);
             subject.note(format!("thread {name} may call clone3 with any flags, and the threads that it starts inherit its filter"));

@@ -15,7 +15,10 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use tb_learn::{landlock::PathError, seccomp::Plan};
 use tb_policy::{
-    PathPattern, Policy, Program, Rule, Syscall, Variables, filter::KILL, text::Printable,
+    Limits, PathPattern, Policy, Program, Restrictions, Rule, Syscall, Variables,
+    filter::KILL,
+    grant::{Grant, drop_covered},
+    text::Printable,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,10 +82,37 @@ impl Format {
 struct Subject<'a> {
     name: &'a PathPattern,
     program: Program,
+    limits: Limits<'a>,
     notes: Vec<String>,
 }
 
-impl Subject<'_> {
+impl<'a> Subject<'a> {
+    fn new(policy: &'a Policy, name: &'a PathPattern, mut program: Program) -> Self {
+        let limits = Limits::new(&policy.restrictions);
+        let is_open = |grant: Grant| limits.against(grant).is_none();
+        for paths in [&mut program.paths, &mut program.runtime.paths] {
+            drop_covered(paths, |path, access| !is_open(Grant::Path(path, access)));
+        }
+        program.network.retain(|endpoint| is_open(Grant::Network(endpoint)));
+        let restrictions = Limits::new(&Restrictions::default()).lacking(&policy.restrictions);
+        let mut subject = Self { name, program, limits, notes: Vec::new() };
+        if !restrictions.is_empty() {
+            subject.note(format!(
+                "calls, paths and addresses that the policy rules out whole are left out; within a \
+                 wider grant or promise, and for the errno, only `tb run` holds: {}",
+                restrictions.join("; ")
+            ));
+        }
+        subject
+    }
+
+    fn without_denied(&self, mut plan: Plan) -> Plan {
+        let is_open = |rule| self.limits.against(Grant::RuntimeSyscall(rule)).is_none();
+        plan.observed.retain(|&rule| is_open(rule));
+        plan.implied.retain(|&(rule, _)| is_open(rule));
+        plan
+    }
+
     fn note(&mut self, note: impl Into<String>) {
         self.notes.push(Printable(note.into()).to_string());
     }
@@ -91,7 +121,7 @@ impl Subject<'_> {
         if rules.contains(&Syscall::named("io_uring_setup").into()) {
             self.note("io_uring is allowed, and the work of a ring goes round this filter");
         }
-        Plan::new(rules)
+        self.without_denied(Plan::new(rules))
     }
 
     fn finish(self, text: impl Into<Vec<u8>>) -> Export {
@@ -175,7 +205,7 @@ const NO_PATHS: &str = "a seccomp filter cannot see paths or addresses, so those
 /// C that puts a seccomp, pledge or Capsicum sandbox on where it stands, or aborts.
 fn statements(request: &Request) -> Result<Export, Error> {
     let (name, program) = choose(request)?;
-    let subject = Subject { name, program: program.clone(), notes: Vec::new() };
+    let subject = Subject::new(request.policy, name, program.clone());
     Ok(match request.format {
         Format::Pledge => pledge::statements(subject),
         Format::Capsicum => capsicum::statements(subject),
@@ -190,7 +220,7 @@ pub fn export(request: &Request) -> Result<Export, Error> {
         (format, _) if format.is_from_outside() => with_descendants(request.policy, chosen),
         _ => chosen.clone(),
     };
-    let subject = Subject { name, program, notes: Vec::new() };
+    let subject = Subject::new(request.policy, name, program);
     Ok(match (request.format, request.language) {
         (Format::Threadbox, language) => threadbox::code(subject, language.unwrap_or(Language::C)),
         (Format::Seccomp | Format::Pledge, Some(Language::Python | Language::Java)) => {

@@ -28,3 +28,16 @@ pub use network::endpoint;
 pub use observations::{Census, Observations, UNNAMED, thread_row};
 pub use runtime::{is_exempt, is_left_out, is_on_locale, is_on_time_zone, reads_limits};
 pub use start_up::remedy;
+
+#[cfg(test)]
+fn assert_book_has(name: &str, page: &str) {
+    let file = format!("{}/../../docs/book/src/{name}", env!("CARGO_MANIFEST_DIR"));
+    if std::env::var_os("INSTA_UPDATE").is_some() {
+        std::fs::write(&file, page).unwrap();
+    }
+    assert_eq!(
+        std::fs::read_to_string(file).unwrap(),
+        page,
+        "run the tests with INSTA_UPDATE=always"
+    );
+}

@@ -216,6 +216,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_books_tables_are_these() {
+        let words = |names: &str| names.split_whitespace().collect::<Vec<_>>().join(" ");
+        let mut page = "# Implied and refused calls\n\nThis page is generated from the tables that every filter is made by.\n\n## Implied\n\n| Rules | If any of these was seen | Because |\n|---|---|---|\n".to_owned();
+        for (names, after, reason) in IMPLIED {
+            let after = if after.is_empty() { "(always)".to_owned() } else { format!("`{after}`") };
+            page += &format!("| `{names}` | {after} | {reason} |\n");
+        }
+        page += "\n## Refused\n\nUnless they are allowed, these fail and do not stop the program.\n\n| Rules | Errno | Because |\n|---|---|---|\n";
+        for &(names, errno, reason) in REFUSED {
+            page += &format!(
+                "| `{}` | {} | {reason} |\n",
+                words(names),
+                tb_policy::Errno(errno as u16)
+            );
+        }
+        crate::assert_book_has("seccomp-calls.md", &page);
+    }
+
+    #[test]
     fn no_program_gets_more_than_25_implied_calls() {
         // Whatever starts a thread has mapped its stack, and a JVM has done much more.
         let any = "mmap(data) clone3(thread) clone3(process) rt_sigaction fstat fcntl(F_GETFD) epoll_ctl sendfile";

@@ -157,9 +157,6 @@ mod tests {
 
     use super::*;
 
-    const PAGE: &str =
-        concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/book/src/threadbox-calls.md");
-
     #[test]
     fn the_books_table_is_this_one() {
         let mut page = "# Calls and their promises\n\nThis page is generated from the table that the learner and the seccomp enforcers use. A call takes\nthe first row that fits it, and one that has no row needs no promise.\n\n| Calls | When | Needs |\n|---|---|---|\n".to_owned();
@@ -182,13 +179,6 @@ mod tests {
                 if needs.is_empty() { "nothing".to_owned() } else { needs.join(", ") }
             );
         }
-        if std::env::var_os("INSTA_UPDATE").is_some() {
-            std::fs::write(PAGE, &page).unwrap();
-        }
-        assert_eq!(
-            std::fs::read_to_string(PAGE).unwrap(),
-            page,
-            "run the tests with INSTA_UPDATE=always"
-        );
+        crate::assert_book_has("threadbox-calls.md", &page);
     }
 }

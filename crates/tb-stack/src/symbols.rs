@@ -28,6 +28,8 @@ const FOREIGN_SOURCES: &[&str] = &[
     "/go/src/",
     "/pkg/mod/",
     "/sysdeps/",
+    // Where Node's releases are built.
+    "/home/iojs/",
 ];
 /// How the functions of runtimes start, for builds that have no line tables.
 const FOREIGN_FUNCTIONS: &[&str] = &[

@@ -311,6 +311,12 @@ impl App {
         let Violation { row: (program, thread), fault, cause, grant, .. } = self.violation()?;
         let words = match (fault, thread) {
             (Fault::NewProgram, _) => format!("Allowed all that {program} has done"),
+            (Fault::RuledOut(key), _) => {
+                return Err(format!(
+                    "That wins over any grant; edit {key} in {}",
+                    self.policy_name
+                ));
+            }
             (Fault::Lacks(_), Some(thread)) => format!("Allowed {} for {thread}", cause.call),
             (Fault::Lacks(_), None) => format!("Allowed {} for the loader", cause.call),
             _ if !self.snapshot.has_policy => {

@@ -6,9 +6,10 @@ use foldhash::HashMap;
 use tb_abi::{promise::Promises, threadbox::MACHINERY};
 use tb_learn::{Census, Cover, Lack, Learned, Observation, Observations};
 use tb_policy::{
-    PathPattern, Policy, Program, Promise, Rule, Variables,
+    Limits, PathPattern, Policy, Program, Promise, Restrictions, Rule, Variables,
     event::{Operation, Outcome},
-    evidence::Cause,
+    evidence::{Cause, Needs},
+    grant::Grant,
 };
 
 use crate::activity::History;
@@ -26,6 +27,8 @@ pub enum Fault {
     /// The policy does not give these.
     Lacks(Vec<Lack>),
     NewProgram,
+    /// An entry under this key of the policy rules it out.
+    RuledOut(&'static str),
     /// The thread did not declare these to Threadbox. With none, no promise would do.
     Killed(Vec<Promise>),
     Undeclared(Vec<Promise>),
@@ -36,6 +39,7 @@ impl std::fmt::Display for Fault {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         let (lead, promises) = match self {
             Self::NewProgram => return formatter.write_str("new program"),
+            Self::RuledOut(key) => return write!(formatter, "ruled out: {key}"),
             Self::Killed(promises) => ("killed: lacks", promises),
             Self::Undeclared(promises) => ("undeclared:", promises),
             Self::Complaint(promises) => ("complaint:", promises),
@@ -61,9 +65,19 @@ impl std::fmt::Display for Fault {
 
 /// Holds observations against a policy, and against what their threads declared.
 pub struct Judge<'a> {
-    policy: Option<(&'a Policy, Cover<'a>)>,
+    policy: Option<(&'a Policy, Cover<'a>, Limits<'a>)>,
     census: &'a BTreeMap<(PathPattern, String), Census>,
     is_enforced: bool,
+}
+
+/// Under enforcement such a call fails, so what it tried counts.
+fn ruled_out(observation: &Observation, limits: &Limits) -> Option<&'static str> {
+    let tried = Operation { outcome: Outcome::Succeeded, ..observation.operation.clone() };
+    let Needs { rule, paths, endpoint, .. } = observation.with(&tried).needs();
+    let paths = paths.iter().map(|need| Grant::Path(&need.path, need.access));
+    let mut grants =
+        paths.chain(rule.map(Grant::RuntimeSyscall)).chain(endpoint.as_ref().map(Grant::Network));
+    grants.find_map(|grant| limits.against(grant))
 }
 
 impl<'a> Judge<'a> {
@@ -72,7 +86,11 @@ impl<'a> Judge<'a> {
         census: &'a BTreeMap<(PathPattern, String), Census>,
         is_enforced: bool,
     ) -> Self {
-        Self { policy: policy.map(|it| (it, Cover::new(it))), census, is_enforced }
+        Self {
+            policy: policy.map(|it| (it, Cover::new(it), Limits::new(&it.restrictions))),
+            census,
+            is_enforced,
+        }
     }
 
     fn census_of(&self, observation: &Observation) -> Option<&Census> {
@@ -96,7 +114,14 @@ impl<'a> Judge<'a> {
             return None;
         }
         self.against_declaration(observation).or_else(|| {
-            let (policy, cover) = self.policy.as_ref()?;
+            let (policy, cover, limits) = self.policy.as_ref()?;
+            if policy.restrictions != Restrictions::default() {
+                let key = ruled_out(observation, limits).map(Fault::RuledOut);
+                // A policy of restrictions alone limits nothing else.
+                if key.is_some() || policy.programs.is_empty() {
+                    return key;
+                }
+            }
             if policy.program_for(observation.program).is_none() {
                 return Some(Fault::NewProgram);
             }

@@ -223,6 +223,17 @@ fn no_widening_takes_in_a_secret() {
 }
 
 #[test]
+fn a_denial_is_not_allowed_by_a_key() {
+    let mut policy = learned(server(false));
+    policy.restrictions.deny.insert("read /etc".parse().unwrap(), "EACCES".parse().unwrap());
+    let screen = Bench::new(SMALL, Some(policy), server(false), false).press("a");
+    assert!(
+        screen.contains("ruled out: deny") && screen.contains("edit deny in tb.toml"),
+        "{screen}"
+    );
+}
+
+#[test]
 fn a_pause_holds_the_view_and_loses_nothing() {
     let (policy, mut run) = (learned(server(false)), server(false));
     let mut bench = Bench::new(SMALL, Some(policy), server(false), false);

@@ -1,8 +1,8 @@
 //! The calls that do what a call does. A rule that denies or logs one holds for them all.
 
 use libc::*;
-use tb_policy::{Rule, Syscall, filter::Test};
-use tb_supervisor::Call;
+
+use crate::{Rule, Syscall, filter::Test};
 
 /// Calls that differ only in how their arguments are given.
 #[rustfmt::skip]
@@ -57,32 +57,40 @@ const OPAQUE: &[(&str, &str)] = &[
 ];
 
 /// A call, and tests on it.
-pub(crate) type Case = (Syscall, Vec<Test>);
+pub type Case = (Syscall, Vec<Test>);
 
-pub(crate) fn fits((syscall, tests): &Case, call: &Call) -> bool {
-    *syscall == call.syscall
-        && tests.iter().all(|test| test.holds(call.arguments[usize::from(test.argument)] as u32))
+pub fn fits((syscall, tests): &Case, call: Syscall, arguments: [u64; 6]) -> bool {
+    *syscall == call
+        && tests.iter().all(|test| test.holds(arguments[usize::from(test.argument)] as u32))
 }
 
-pub(crate) fn in_each_abi(name: &str, tests: &[Test]) -> Vec<Case> {
+pub fn in_each_abi(name: &str, tests: &[Test]) -> Vec<Case> {
     let calls = Syscall::all().filter(|call| call.native_name() == name);
     calls.map(|call| (call, tests.to_vec())).collect()
 }
 
-/// Every way to do what `rule` is about, but for the opaque ones.
-pub(crate) fn cases(rule: Rule) -> Vec<Case> {
+/// The rule, and the same for each call that differs only in how its arguments are given.
+pub fn of(rule: Rule) -> Vec<Rule> {
     let text = rule.to_string();
     let narrowing = text.find('(').map_or("", |start| &text[start..]);
     // The filter can see what the older call is asked.
     let name = match rule.call.native_name() {
         "clone3" if rule.is_narrowed() => "clone",
-        "" => return vec![(rule.call, Vec::new())],
+        "" => return vec![rule],
         name => name,
     };
     let group = TWINS.iter().find(|group| group.split(' ').any(|twin| twin == name));
     let spell =
         |twin| ["", "i386:"].iter().find_map(|abi| format!("{abi}{twin}{narrowing}").parse().ok());
-    let twins: Vec<Rule> = group.unwrap_or(&name).split(' ').filter_map(spell).collect();
+    group.unwrap_or(&name).split(' ').filter_map(spell).collect()
+}
+
+/// Every way to do what `rule` is about, but for the opaque ones.
+pub fn cases(rule: Rule) -> Vec<Case> {
+    if rule.call.native_name().is_empty() {
+        return vec![(rule.call, Vec::new())];
+    }
+    let twins = of(rule);
     let same = twins.iter().flat_map(|twin| {
         let mut tests = twin.tests();
         // A family and a type take in every protocol, such as MPTCP for TCP.
@@ -94,7 +102,7 @@ pub(crate) fn cases(rule: Rule) -> Vec<Case> {
 }
 
 /// The calls by which a program could do one of `cases` unseen.
-pub(crate) fn opaque<'a>(cases: impl Iterator<Item = &'a Case> + Clone) -> Vec<Case> {
+pub fn opaque<'a>(cases: impl Iterator<Item = &'a Case> + Clone) -> Vec<Case> {
     let can_do = |(_, does): &&(&str, &str)| {
         cases.clone().any(|(call, _)| does.split_whitespace().any(|it| it == call.native_name()))
     };

@@ -1,6 +1,11 @@
 //! Times tb beside the bare program, strace and bpftrace. The tools take turns, and each one's best
 //! run counts, so that the machine's moods hit all alike.
 
+mod commands;
+mod restrictions;
+mod threadbox;
+mod watch;
+
 use std::{path::Path, time::Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -54,7 +59,7 @@ struct Bench<'a> {
     rounds: u32,
 }
 
-fn seconds(command: Cmd) -> Result<f64> {
+pub(crate) fn seconds(command: Cmd) -> Result<f64> {
     let began = Instant::now();
     command.read()?;
     Ok(began.elapsed().as_secs_f64())
@@ -215,6 +220,7 @@ impl Bench<'_> {
 pub(crate) enum Part {
     Recording,
     Watching,
+    Commands,
     Enforcement,
     Restrictions,
     Threadbox,
@@ -228,7 +234,7 @@ pub(crate) fn run(shell: &Shell, rounds: u32, only: Option<Part>) -> Result<()> 
     let workloads = fixtures.join("workloads").display().to_string();
     let wants = |part| only.is_none_or(|only| only == part);
     if wants(Part::Threadbox) {
-        crate::bench_threadbox::run(shell, rounds)?;
+        threadbox::run(shell, rounds)?;
     }
     let scratch = shell.create_temp_dir()?;
     let _inside = shell.push_dir(scratch.path());
@@ -239,8 +245,11 @@ pub(crate) fn run(shell: &Shell, rounds: u32, only: Option<Part>) -> Result<()> 
         bench.logs(&workloads)?;
         bench.memory(&workloads)?;
     }
+    if wants(Part::Commands) {
+        commands::run(shell, bench.tb, rounds)?;
+    }
     if wants(Part::Watching) {
-        crate::bench_watch::run(shell, bench.tb, &fixtures)?;
+        watch::run(shell, bench.tb, &fixtures)?;
     }
     if wants(Part::Enforcement) {
         bench.enforcement(&[])?;
@@ -248,7 +257,7 @@ pub(crate) fn run(shell: &Shell, rounds: u32, only: Option<Part>) -> Result<()> 
     if wants(Part::Restrictions) {
         shell.write_file("home/.ssh/key", "")?;
         bench.enforcement(&["--hide", "home/.ssh"])?;
-        crate::bench_restrictions::rules(shell, bench.tb, &workloads, rounds)?;
+        restrictions::rules(shell, bench.tb, &workloads, rounds)?;
     }
     Ok(())
 }
