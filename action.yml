@@ -2,7 +2,7 @@ name: tb check
 description: Fail if a program needs more than its sandbox policy gives, or the policy grew unapproved
 inputs:
   command:
-    description: The program and its arguments, as a shell would take them
+    description: The program and its arguments, with a shell's quoting and none of its operators or variables
     required: true
   policy:
     description: The policy file, from the working directory
@@ -50,6 +50,4 @@ runs:
         TB_LABEL: ${{ inputs.approval-label }}
         # A label that stays on must not approve what is pushed after it.
         TB_APPROVED: ${{ github.event.action == 'labeled' && github.event.label.name == inputs.approval-label }}
-      run: |
-        eval "set -- $TB_COMMAND"
-        bash "$GITHUB_ACTION_PATH/action/gate.sh" "$@"
+      run: bash "$GITHUB_ACTION_PATH/action/gate.sh"

@@ -8,6 +8,18 @@ summary=$reports/report.md
 only=(${TB_MECHANISM:+--as "$TB_MECHANISM"})
 mkdir -p "$reports" && : >"$summary" || exit 2
 
+if (($# == 0)); then
+    split() { xargs printf '%s\0' <<<"${TB_COMMAND:-}"; }
+    split >/dev/null || exit 2
+    mapfile -td '' words < <(split)
+    # Taken for an argument, an operator would leave the rest of the command unchecked.
+    if [[ ${TB_COMMAND:-} == *$'\n'?* ]] || split | grep -zqE '^[0-9]?[<>|&;]|;$'; then
+        echo "The command must be one program and its arguments, on one line; put anything more in sh -c '...'." >&2
+        exit 2
+    fi
+    set -- "${words[@]}"
+fi
+
 remark() { printf '\n%s\n\n' "$1" | tee -a "$summary"; }
 
 check() {
@@ -20,13 +32,17 @@ check() {
     return $((status > 1 ? 2 : status))
 }
 
-# This comes first, before the change's own code has run.
 against_base() {
-    local status=0 before
-    before=$TB_BASE:./$(realpath --no-symlinks --relative-to=. -- "$policy")
+    local status=0 name before
+    name=./$(realpath --no-symlinks --relative-to=. -- "$policy")
+    before=$TB_BASE:$name
     git cat-file -e "$TB_BASE^{commit}" 2>/dev/null || git fetch --quiet --depth=1 origin "$TB_BASE" || return 2
     if git cat-file -e "$before" 2>/dev/null; then
         check base --policy="$before" "$policy" || status=$?
+        # A build step could have put the base's policy back.
+        if ((status == 0)) && git cat-file -e "HEAD:$name" 2>/dev/null && ! git show "HEAD:$name" | cmp -s - "$policy"; then
+            check base --policy="$before" "HEAD:$name" || status=$?
+        fi
     else
         # Otherwise, moving the policy would get any growth through.
         remark "The base revision has no such policy, so all of this one is new."

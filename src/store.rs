@@ -1,18 +1,22 @@
 //! Policy files on disk. A write is atomic, and keeps the file's comments, owner and mode.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File, Permissions, TryLockError},
     io::{self, Read, Write},
     os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{AccessFlags, eaccess};
 use tb_policy::{Policy, evidence::Evidence, file, text::Printable};
 use tb_supervisor::Invoker;
+use tempfile::NamedTempFile;
 
 use crate::terminal::shown;
+
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The text of a policy file, or `None` if there is no such file.
 fn read_text(path: &Path) -> Result<Option<String>> {
@@ -149,9 +153,18 @@ impl Destination {
     }
 
     /// Makes other runs of tb wait, until the result is dropped, before they update the file.
-    /// Some file systems have no locks; a write is atomic even there.
+    /// Some file systems have no locks, and another program may hold this one for good; a write is
+    /// atomic even then.
     pub(crate) fn lock(&self) -> Option<File> {
-        File::open(self.directory()).ok().filter(|directory| directory.lock().is_ok())
+        let (directory, began) = (File::open(self.directory()).ok()?, Instant::now());
+        loop {
+            match directory.try_lock() {
+                Err(TryLockError::WouldBlock) if began.elapsed() < LOCK_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(2))
+                }
+                locked => return locked.ok().map(|()| directory),
+            }
+        }
     }
 
     /// An empty file, such as `mktemp` makes, counts as none.
@@ -177,24 +190,30 @@ impl Destination {
     }
 
     fn replace(&self, text: &str, new_mode: u32, must_last: bool) -> io::Result<()> {
-        let mut builder = tempfile::Builder::new();
-        let mut new = builder
-            .prefix(".tb-")
-            .permissions(Permissions::from_mode(new_mode))
-            .tempfile_in(self.directory())?;
-        let old = fs::metadata(&self.resolved).ok();
-        if let Some((uid, gid)) = old.as_ref().map(|old| (old.uid(), old.gid())).or(self.owner) {
-            // Only root may give a file away, and for others it is theirs already.
-            let _ = fchown(&new, Some(uid), Some(gid));
-        }
-        if let Some(old) = old {
-            new.as_file().set_permissions(old.permissions())?;
-        }
-        new.write_all(text.as_bytes())?;
+        let new = stage(&self.resolved, text.as_bytes(), (new_mode, self.owner))?;
         if must_last {
             new.as_file().sync_data()?;
         }
-        new.persist(&self.resolved)?;
-        Ok(())
+        Ok(new.into_temp_path().persist(&self.resolved)?)
     }
+}
+
+/// A file that is ready to take the place of `path`, with its mode and owner, or else the `new` ones.
+pub(crate) fn stage(
+    path: &Path,
+    bytes: &[u8],
+    new: (u32, Option<(u32, u32)>),
+) -> io::Result<NamedTempFile> {
+    let old = fs::metadata(path).ok();
+    let mut file = tempfile::Builder::new()
+        .prefix(file::STAGING_PREFIX)
+        .permissions(Permissions::from_mode(old.as_ref().map_or(new.0, |_| 0o600)))
+        .tempfile_in(path.parent().unwrap_or(Path::new("/")))?;
+    if let Some((uid, gid)) = old.as_ref().map(|old| (old.uid(), old.gid())).or(new.1) {
+        // Only root may give a file away, and for others it is theirs already.
+        let _ = fchown(&file, Some(uid), Some(gid));
+    }
+    file.write_all(bytes)?;
+    old.map_or(Ok(()), |old| file.as_file().set_permissions(old.permissions()))?;
+    Ok(file)
 }

@@ -8,6 +8,7 @@ use std::{
 
 use anstyle::{AnsiColor, Style};
 use tb_policy::text::Printable;
+pub(crate) use tb_policy::text::{counted, joined};
 use unicode_width::UnicodeWidthStr;
 
 pub(crate) const BOLD: Style = Style::new().bold();
@@ -34,15 +35,6 @@ pub(crate) fn shell_word(path: &Path) -> String {
     let is_plain =
         text.chars().all(|character| character.is_alphanumeric() || "/._-+".contains(character));
     if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
-/// "1 path", "2 paths".
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-pub(crate) fn joined<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" ")
 }
 
 /// Writes rows in aligned columns. Their text may come from the traced program.

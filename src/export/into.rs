@@ -2,9 +2,8 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, File},
+    fs::File,
     io::{self, Read, Write},
-    os::unix::fs::{MetadataExt, fchown},
     path::{Path, PathBuf},
 };
 
@@ -14,9 +13,12 @@ use tb_export::{
     Format, Language, Request,
     into::{MAX_SOURCE_BYTES, Update, update},
 };
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::TempPath;
 
-use crate::terminal::{say, shown};
+use crate::{
+    store,
+    terminal::{say, shown},
+};
 
 struct Source<'a> {
     name: &'a Path,
@@ -53,15 +55,7 @@ impl<'a> Source<'a> {
 
     /// A file beside it, with its owner and mode, that is ready to take its place.
     fn stage(&self, bytes: &[u8]) -> io::Result<TempPath> {
-        let old = fs::metadata(&self.resolved)?;
-        let mut new = NamedTempFile::with_prefix_in(
-            ".tb-",
-            self.resolved.parent().unwrap_or(Path::new("/")),
-        )?;
-        // Only root may give a file away, and for others it is theirs already.
-        let _ = fchown(&new, Some(old.uid()), Some(old.gid()));
-        new.write_all(bytes)?;
-        new.as_file().set_permissions(old.permissions())?;
+        let new = store::stage(&self.resolved, bytes, (0o666, None))?;
         new.as_file().sync_data()?;
         Ok(new.into_temp_path())
     }

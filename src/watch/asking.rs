@@ -25,7 +25,7 @@ fn choices(question: &Question) -> Vec<(char, String, Answer)> {
         .chain([
             deny('d', question.errno),
             deny('n', Errno(nix::Error::ENOENT as u16)),
-            deny('y', Errno(nix::Error::ENOSYS as u16)),
+            deny('e', Errno(nix::Error::ENOSYS as u16)),
             ('K', "kill the program".to_owned(), Answer::Kill),
         ])
         .collect()

@@ -228,7 +228,11 @@ pub(crate) fn run(mut arguments: Watch) -> Result<u8> {
             None if source.launch().is_some() => Box::new(io::stderr()),
             Some(path) if path != "-" => {
                 anyhow::ensure!(
-                    !crate::learn::is_same_file(path, &arguments.policy.path),
+                    !arguments
+                        .from
+                        .iter()
+                        .chain([&arguments.policy.path])
+                        .any(|input| crate::learn::is_same_file(path, input)),
                     "--output would overwrite {}; name another file",
                     shown(path)
                 );

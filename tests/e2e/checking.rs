@@ -318,6 +318,20 @@ fn a_change_cannot_approve_itself_by_widening_the_policy() {
     gate(&[]).expect(1).reports("needs approval");
     assert!(scratch.read("tb-reports/report.md").contains("`promise net` | `parser`"));
     gate(&approved).expect(0);
+    for (command, status) in
+        [("./app 'a b'", 0), ("./app && ./other", 2), ("./app\n./other", 2), ("./app <in", 2)]
+    {
+        run(scratch
+            .command(&UNPRIVILEGED)
+            .arg(scratch.path("gate.sh"))
+            .envs([("TB", &*tb), ("TB_COMMAND", command)]))
+        .expect(status);
+    }
+    let hide_growth =
+        format!("{commit} && mv tb.toml new.toml && git show HEAD~:tb.toml > tb.toml");
+    succeed(scratch.command(&UNPRIVILEGED).args(["sh", "-c", &hide_growth]));
+    gate(&[("TB_BASE", "HEAD~")]).expect(1).reports("needs approval");
+    scratch.write("tb.toml", scratch.read("new.toml"));
     scratch.write("moved.toml", scratch.read("tb.toml"));
     gate(&[("TB_POLICY", "moved.toml")]).expect(1).reports("all of this one is new");
     gate(&[("TB_BASE", "absent"), approved[0]]).expect(2);

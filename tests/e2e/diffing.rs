@@ -60,6 +60,29 @@ fn policies_differ_by_meaning() {
 }
 
 #[test]
+fn no_edit_that_widens_the_sandbox_passes_for_none() {
+    let input = "\"$CWD/input.txt\" = [\"read\"]";
+    let with = |entry: &str| edited(&[(input, &format!("{input}\n{entry}"))]);
+    let temporary = with("'$HOME/.t*' = ['read', 'create']");
+    let hidden = format!("hide = ['$HOME/.login']\n{}", with("'$HOME/.login' = ['create']"));
+    let launched = with("'$CWD/app' = ['execute']");
+    for (old, new, growth) in [
+        (BASE, hidden, "path-added create $HOME/.login"),
+        (&temporary, with("'$HOME/.t*' = ['read']"), "path-added read $HOME/.t*"),
+        (
+            &temporary,
+            temporary.replace("'$HOME/.t*'", "'$HOME/.token' = ['read']\n'$HOME/.t*'"),
+            "path-added read $HOME/.token",
+        ),
+        (&launched, launched.replace("$CWD/app", "$CWD/*"), "path-added execute $CWD/*"),
+        (BASE, format!("{}log = ['execve']", crate::hiding::HEAD), "restriction-lifted everything"),
+    ] {
+        let found = findings(old, &new);
+        assert!(found.iter().any(|it| it.starts_with(growth)), "{growth}: {found:?}");
+    }
+}
+
+#[test]
 fn lifting_a_restriction_is_growth() {
     let with = |keys: &str| format!("{keys}\n{BASE}");
     let strict = with("hide = ['$HOME/.ssh']\nread_only = ['/srv/a']\ndeny = { ptrace = 'EPERM' }");

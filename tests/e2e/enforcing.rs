@@ -126,6 +126,18 @@ fn only_the_learned_port_can_be_bound() {
 }
 
 #[test]
+fn fast_open_does_not_go_round_the_ports() {
+    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [port, other] = listeners.each_ref().map(|it| it.local_addr().unwrap().port().to_string());
+    let scratch = learned(&["send", &port]);
+    enforce(&scratch, &[], &["send", &port]).expect(0);
+    enforce(&scratch, &[], &["send", &other]).expect(EACCES);
+    enforce(&scratch, &[], &["fast-open", &other]).expect(12);
+    listeners[1].set_nonblocking(true).unwrap();
+    assert!(listeners[1].accept().is_err());
+}
+
+#[test]
 fn complain_lets_everything_pass_and_lists_it() {
     let scratch = learned(&[]);
     enforce(&scratch, &["--complain"], &[]).expect(0).says("nothing would have been refused");

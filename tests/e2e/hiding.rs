@@ -201,6 +201,23 @@ fn a_denied_file_stays_out_of_reach() {
 }
 
 #[test]
+fn a_denial_follows_the_links_that_it_names() {
+    let home = Home::new(&UNPRIVILEGED);
+    home.0.write(
+        "tb.toml",
+        format!("{HEAD}[deny]\n'read $CWD/*.key' = 'EACCES'\n'write $CWD/later' = 'EACCES'\n"),
+    );
+    succeed(&mut home.0.command(&[
+        "sh",
+        "-c",
+        "ln -s home/notes a.key && ln -s home/absent later",
+    ]));
+    home.shell(&[], "cat home/.ssh/pub; : > home/other").expect(0);
+    home.shell(&[], "cat a.key").expect(1).says("Permission denied");
+    home.shell(&[], ": > later").expect(2).says("Permission denied");
+}
+
+#[test]
 fn no_race_opens_a_denied_file() {
     let home = Home::new(&UNPRIVILEGED);
     home.restrict("[deny]\n\"read $HOME/.ssh/key\" = \"EPERM\"");

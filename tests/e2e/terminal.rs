@@ -4,7 +4,10 @@ use std::{
     fs::File,
     io::{Read, Write},
     process::Child,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -100,17 +103,19 @@ impl Drop for Pty {
 }
 
 /// A server of the test's own, with one large window.
-pub(crate) struct Tmux<'a>(&'a Scratch);
+pub(crate) struct Tmux<'a>(&'a Scratch, String);
 
 impl<'a> Tmux<'a> {
     fn run(&self, words: &[&str]) -> String {
-        let tmux = ["tmux", "-u", "-f", "/dev/null", "-S", "tmux.socket"];
+        let tmux = ["tmux", "-u", "-f", "/dev/null", "-S", &self.1];
         succeed(self.0.command(&[&tmux, words].concat()).env("LANG", "C.UTF-8")).stdout
     }
 
     /// When the command has exited, the window says `it gave` and the status.
     pub(crate) fn start(scratch: &'a Scratch, words: &[&str]) -> Self {
-        let tmux = Self(scratch);
+        // A server that is on its way out would answer at the same socket.
+        static STARTED: AtomicUsize = AtomicUsize::new(0);
+        let tmux = Self(scratch, format!("tmux-{}.socket", STARTED.fetch_add(1, Relaxed)));
         let script = r#"unset LANG; "$@"; echo "it gave $?"; read line"#;
         tmux.run(
             &[&["new", "-d", "-x", "200", "-y", "60", "sh", "-c", script, "sh"], words].concat(),
@@ -131,6 +136,6 @@ impl Terminal for Tmux<'_> {
 
 impl Drop for Tmux<'_> {
     fn drop(&mut self) {
-        let _ = self.0.command(&["tmux", "-S", "tmux.socket", "kill-server"]).output();
+        let _ = self.0.command(&["tmux", "-S", &self.1, "kill-server"]).output();
     }
 }

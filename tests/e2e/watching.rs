@@ -329,6 +329,10 @@ fn without_a_terminal_each_new_event_is_a_line() {
     );
 
     scratch.tb(&["watch", "-o", "tb.toml", "--", "true"]).expect(125).says("would overwrite");
+    scratch
+        .tb(&["watch", "-o", "run.trace", "--from", "run.trace"])
+        .expect(125)
+        .says("would overwrite");
     let trace = std::fs::read(scratch.path("run.trace")).unwrap();
     scratch.write("cut.trace", &trace[..trace.len() / 2]);
     assert!(

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tb_policy::{Limits, PathPattern, Policy, Program, grant::Grant};
+use tb_policy::{
+    Limits, PathPattern, Paths, Policy, Program,
+    grant::{Grant, PathIndex, is_temporary, lasting_and_temporary},
+};
 
 use crate::{
     Change, Hazard, Kind, Mechanism, Options,
@@ -50,6 +53,24 @@ impl<'a> Pair<'a, '_> {
 
     fn draft(&self, kind: Kind, what: String) -> Draft<'a> {
         Draft::new(self.change, kind, Some(self.path), what)
+    }
+
+    /// The grants that hold for files which were there before the run, where the partner's do not.
+    fn older_files(&self, is_run: bool) -> Vec<Grant<'a>> {
+        let has_any = |paths: &Paths| {
+            paths.keys().any(|it| it.as_str().contains('*') && is_temporary(paths, it))
+        };
+        if is_run || !(has_any(&self.held.paths) || has_any(&self.held.runtime.paths)) {
+            return Vec::new();
+        }
+        let (held, wanted) = (self.held.all_paths(), self.wanted.all_paths());
+        let lasting = lasting_and_temporary(&held).0;
+        let (all, lasting) = (PathIndex::new(&held), PathIndex::new(&lasting));
+        let is_wider = |grant: &Grant| {
+            matches!(*grant, Grant::Path(path, access) | Grant::RuntimePath(path, access)
+                if !lasting.covers(path, access) && all.covers(path, access) && !is_temporary(&wanted, path))
+        };
+        self.wanted.grants().filter(is_wider).collect()
     }
 
     /// Promises that both have, and that only the partner gives up after start-up.
@@ -126,10 +147,16 @@ impl<'a> Comparison<'a, '_> {
         let Pair { change, path, wanted, .. } = *pair;
         let by_thread = !self.is_run() || self.options.by_thread;
         let held = Held::new(pair.held, by_thread, self.is_run());
+        let reaches_older = pair.older_files(self.is_run());
         let is_lacking = |grant| {
-            !held.covers(grant)
-                && !held.covers(pair.translate(grant))
-                && limits.against(grant).is_none()
+            // Under a policy, the command itself may always be run, and another entry is a grant.
+            let is_file =
+                matches!(grant, Grant::Path(..) | Grant::RuntimePath(..)) && !self.is_run();
+            // `hide` and `read_only` cover only what there is when a run starts.
+            let is_ruled_out = |key| key == "deny" || self.is_run();
+            let is_covered = held.covers(grant) || (!is_file && held.covers(pair.translate(grant)));
+            (!is_covered || reaches_older.contains(&grant))
+                && !limits.against(grant).is_some_and(is_ruled_out)
         };
         // What a run was excused, or used only a part of, it still cannot do without.
         let learned = self.learned.zip(pair.partner.program).filter(|_| change == Change::Shrank);
@@ -216,10 +243,20 @@ impl<'a> Comparison<'a, '_> {
     }
 
     pub(crate) fn drafts(&self) -> Vec<Draft<'a>> {
-        let restricted = match self.is_run() {
+        let mut restricted = match self.is_run() {
             true => self.restricted_uses(),
             false => restrictions::drafts(&self.old.restrictions, &self.new.restrictions),
         };
+        let only_restricts =
+            |it: &Policy| it.programs.is_empty() && it.restrictions != <_>::default();
+        if only_restricts(self.new) && !only_restricts(self.old) {
+            let what =
+                "everything, as a policy with only restrictions limits nothing else".to_owned();
+            restricted.push(
+                Draft::new(Change::Grew, Kind::Restriction, None, what)
+                    .with_hazard(Some(Hazard::Restriction)),
+            );
+        }
         let all =
             [self.beyond(Change::Grew), self.renames(), self.beyond(Change::Shrank), restricted];
         all.into_iter().flatten().collect()

@@ -140,8 +140,8 @@ pub(crate) struct Draft<'a> {
     pub(crate) finding: Finding,
     program: Option<&'a PathPattern>,
     grant: Option<Grant<'a>>,
-    /// The loader's and libc's paths are Landlock's business, and not unveil's.
-    only_for: Option<Mechanism>,
+    /// The mechanisms that it is about, where those are not its kind's.
+    only_for: Option<[Mechanism; 2]>,
 }
 
 impl<'a> Draft<'a> {
@@ -178,7 +178,12 @@ impl<'a> Draft<'a> {
         };
         let mut draft = Self::new(change, kind, Some(program), what).caused_by(grant);
         draft.finding.thread = thread.map(str::to_owned);
-        draft.only_for = matches!(grant, Grant::RuntimePath(..)).then_some(Mechanism::Landlock);
+        // `tb run --as pledge` grants what the runtime needs too.
+        draft.only_for = match grant {
+            Grant::RuntimePath(..) => Some([Mechanism::Landlock, Mechanism::Pledge]),
+            Grant::RuntimeSyscall(_) => Some([Mechanism::Seccomp, Mechanism::Pledge]),
+            _ => None,
+        };
         let way_out = hazard::way_out(grant).filter(|_| change == Change::Grew);
         draft.finding.note = way_out.map(str::to_owned);
         draft.with_hazard(hazard::of(grant))
@@ -200,7 +205,8 @@ impl<'a> Draft<'a> {
 
     fn concerns(&self, mechanism: Mechanism) -> bool {
         let all = self.finding.kind.mechanisms();
-        self.only_for.map_or(all.is_empty() || all.contains(&mechanism), |only| only == mechanism)
+        self.only_for
+            .map_or(all.is_empty() || all.contains(&mechanism), |only| only.contains(&mechanism))
     }
 
     fn explained(mut self, evidence: &Evidence) -> Finding {

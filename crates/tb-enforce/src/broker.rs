@@ -18,7 +18,7 @@ use tb_policy::{
     Access, PathPattern, Paths, Syscall,
     event::{Address, Operation, Target},
     filter::Test,
-    grant::PathIndex,
+    grant::{PathIndex, comes_and_goes, lasting_and_temporary},
     signature::{Field, Usage},
 };
 use tb_supervisor::{Call, Task, Verdict};
@@ -43,31 +43,12 @@ pub(crate) struct Broker<'a> {
     /// Files that a temporary name would stand for, had they not been there before the run.
     older: HashSet<PathBuf>,
     /// The entries that hold for those too.
-    lasting: Paths,
+    lasting: PathIndex<'a>,
     pub(crate) ruled: Ruled,
     view: Option<&'a View>,
     /// Of the files as the program sees them.
     root: Arc<File>,
     pub(crate) callers: Callers,
-}
-
-/// The outermost entry that the program makes or removes by name, of `pattern` and those it is in.
-pub(crate) fn comes_and_goes<'a>(
-    paths: &'a Paths,
-    pattern: &PathPattern,
-) -> Option<&'a PathPattern> {
-    let text = pattern.as_str();
-    let around = text.match_indices('/').map(|(end, _)| &text[..end]).chain([text]);
-    around.filter(|part| !part.ends_with("/*")).find_map(|part| {
-        let (entry, held) = paths.get_key_value(part)?;
-        (held.contains(&Access::Create) || held.contains(&Access::Remove)).then_some(entry)
-    })
-}
-
-/// Whether an entry is for a temporary name. Its `*` stands only for what the run itself makes.
-pub(crate) fn is_temporary(paths: &Paths, pattern: &PathPattern) -> bool {
-    comes_and_goes(paths, pattern)
-        .is_some_and(|entry| entry.literal().is_none() && paths[entry].contains(&Access::Create))
 }
 
 /// The entries of `paths` that can have no Landlock rule.
@@ -110,12 +91,11 @@ impl<'a> Broker<'a> {
         callers: Callers,
     ) -> io::Result<Self> {
         let paths = &sandbox.paths;
-        let (temporary, lasting): (Paths, Paths) =
-            paths.clone().into_iter().partition(|(pattern, _)| is_temporary(paths, pattern));
-        let older = temporary
+        let older = lasting_and_temporary(paths)
+            .1
             .keys()
             .filter_map(|pattern| comes_and_goes(paths, pattern))
-            .flat_map(crate::files::matches)
+            .flat_map(crate::lookup::matches)
             .collect();
         let root = match view {
             Some(view) => view.root().try_clone()?,
@@ -126,7 +106,7 @@ impl<'a> Broker<'a> {
             all: PathIndex::new(paths),
             own: PathIndex::new(&sandbox.brokered),
             older,
-            lasting,
+            lasting: PathIndex::new(&sandbox.lasting),
             ruled: Ruled::default(),
             view,
             root: root.into(),
@@ -177,7 +157,7 @@ impl<'a> Broker<'a> {
         };
         let is_older = path.ancestors().any(|part| self.older.contains(part));
         let is_listed = self.all.covers(&pattern, access)
-            && (!is_older || PathIndex::new(&self.lasting).covers(&pattern, access))
+            && (!is_older || self.lasting.covers(&pattern, access))
             && (paths.contains_key(&pattern) || !is_secret());
         is_listed || self.ruled.give(path, access)
     }

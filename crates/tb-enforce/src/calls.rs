@@ -88,6 +88,19 @@ impl Calls {
         Self { refuses_opens_softly: false, ..self }
     }
 
+    pub(crate) fn can_use_tcp(&self) -> bool {
+        let is_internet = |family| [libc::AF_INET, libc::AF_INET6].contains(&(family as i32));
+        let makes_one = |rule: Rule| {
+            rule.call.native_name() == "socket" && rule.family().is_none_or(is_internet)
+        };
+        let is_stream = |rule: Rule| {
+            rule.tests()
+                .iter()
+                .all(|test| test.argument != 1 || test.holds(libc::SOCK_STREAM as u32))
+        };
+        self.plan.allowed().any(|(rule, _)| makes_one(rule) && is_stream(rule))
+    }
+
     fn cases(&self) -> Vec<Case> {
         let mut cases = Vec::new();
         for (rule, _) in self.plan.allowed() {

@@ -14,16 +14,15 @@ use landlock::{
     RulesetCreated, RulesetCreatedAttr,
 };
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
-use tb_learn::landlock::{RIGHTS, Scope, TRUNCATE, rights};
-use tb_policy::{Access, Direction, PathPattern, Pledge, Rule, grant::PathIndex};
+use tb_learn::landlock::{OF_FILE, RIGHTS, Scope, TRUNCATE, rights};
+use tb_policy::{Access, Direction, Pledge, Rule, grant::PathIndex};
 use tb_supervisor::Task;
 use tb_trace::rootless::as_seen_by;
 
-use crate::{Error, Sandbox, spelled};
+use crate::{Error, Sandbox, lookup::matches, spelled};
 
 const REFER: u64 = AccessFs::Refer as u64;
 const RUNNING: u64 = AccessFs::Execute as u64 | AccessFs::ReadFile as u64;
-const OF_FILE: u64 = RUNNING | AccessFs::WriteFile as u64 | TRUNCATE;
 
 pub(crate) struct Ruleset<'a> {
     sandbox: &'a Sandbox<'a>,
@@ -101,48 +100,6 @@ pub(crate) fn restrict_self(ruleset: RawFd) -> nix::Result<()> {
         .map(drop)
 }
 
-/// Where each symbolic link is that a look-up of `path` follows.
-pub(crate) fn links_on_the_way(path: &Path) -> Vec<PathBuf> {
-    let (mut links, mut ways) = (Vec::new(), vec![path.to_owned()]);
-    while let Some(way) = ways.pop() {
-        let found = way.ancestors().filter_map(|part| {
-            let (text, directory) = (part.read_link().ok()?, part.parent()?.canonicalize().ok()?);
-            Some((directory.join(part.file_name()?), directory.join(text)))
-        });
-        for (link, leads_to) in found {
-            if !links.contains(&link) {
-                links.push(link);
-                ways.push(leads_to);
-            }
-        }
-    }
-    links
-}
-
-/// The files that there are for a pattern now.
-pub(crate) fn matches(pattern: &PathPattern) -> Vec<PathBuf> {
-    if let Some(path) = pattern.literal() {
-        return vec![path];
-    }
-    let fixed = pattern.fixed_part();
-    let rest = pattern.as_str()[fixed.as_str().len()..].trim_start_matches('/');
-    let wanted: Vec<&str> = rest.split('/').collect();
-    wanted.iter().fold(fixed.literal().into_iter().collect(), |found: Vec<PathBuf>, name| {
-        let entries = found
-            .iter()
-            .filter_map(|directory| fs::read_dir(directory).ok())
-            .flatten()
-            .filter_map(Result::ok);
-        let fits = |entry: &fs::DirEntry| {
-            PathPattern::spelling_covers(
-                name,
-                &tb_policy::text::escape(entry.file_name().as_encoded_bytes()),
-            )
-        };
-        entries.filter(fits).map(|entry| entry.path()).collect()
-    })
-}
-
 impl<'a> Ruleset<'a> {
     /// Refuses if the kernel cannot enforce a part of the policy that seccomp does not already.
     pub(crate) fn new(sandbox: &'a Sandbox) -> Result<Self, Error> {
@@ -155,9 +112,7 @@ impl<'a> Ruleset<'a> {
                 promises.contains(&Pledge::Fattr) && promises.contains(&Pledge::Wpath)
             });
         let can_truncate = if limits_paths { can_truncate } else { withheld & TRUNCATE != 0 };
-        let can_use_tcp = ["socket(AF_INET, SOCK_STREAM)", "socket(AF_INET6, SOCK_STREAM)"]
-            .into_iter()
-            .any(allows);
+        let can_use_tcp = sandbox.calls.can_use_tcp();
         let needs_ports =
             (sandbox.mechanism.limits_ports() && can_use_tcp) || sandbox.rules.deny_ports();
         let first = if limits_paths { "the policy's paths" } else { "`deny` and `log` rules" };
@@ -271,7 +226,7 @@ impl<'a> Ruleset<'a> {
             let is_starred = named.literal().is_none();
             // What processes there are changes all the time, so those are the broker's.
             if (is_starred && named.as_str().starts_with("/proc/"))
-                || crate::broker::is_temporary(paths, pattern)
+                || tb_policy::grant::is_temporary(paths, pattern)
             {
                 continue;
             }

@@ -11,6 +11,7 @@ mod errand;
 mod files;
 mod guard;
 mod launch;
+mod lookup;
 pub mod lsm;
 mod question;
 mod rules;
@@ -31,7 +32,10 @@ pub use question::{Answer, Asker, Question};
 use tb_learn::landlock::{self, PathError};
 use tb_policy::{
     Access, Direction, Endpoint, Host, Matter, PathPattern, Paths, Policy, Program, Restrictions,
-    Variables, event::Operation, text::Printable,
+    Variables,
+    event::Operation,
+    grant::{comes_and_goes, lasting_and_temporary},
+    text::Printable,
 };
 use tb_supervisor::{Launch, LaunchError};
 use tb_threadbox::notice::Notice;
@@ -139,6 +143,8 @@ pub struct Sandbox<'a> {
     paths: Paths,
     /// Those of them that are the broker's to serve.
     brokered: Paths,
+    /// Those of them that hold for files which were there before the run.
+    lasting: Paths,
     calls: Calls,
     rules: Rules,
 }
@@ -193,23 +199,24 @@ impl<'a> Sandbox<'a> {
         }
         let is_run_from_nowhere =
             |(path, access): &(&PathPattern, &std::collections::BTreeSet<Access>)| {
-                access.contains(&Access::Execute) && broker::comes_and_goes(&paths, path).is_some()
+                access.contains(&Access::Execute) && comes_and_goes(&paths, path).is_some()
             };
         if let Some((path, _)) = paths.iter().find(is_run_from_nowhere) {
             return Err(Error::MadeAndRun(path.clone()));
         }
         let calls = Calls::new(&tree, mechanism);
         let asks_about_files = is_asking && mechanism.limits_paths();
+        let mut rules =
+            Rules::new(&policy.restrictions, &options, asks_about_files, &paths, &variables)?;
+        let limits_connecting = landlock::ports(&tree, Direction::Connect).is_some();
+        if mechanism.limits_ports() && limits_connecting && (is_asking || calls.can_use_tcp()) {
+            rules.close_ways_round_ports();
+        }
         Ok(Self {
-            rules: Rules::new(
-                &policy.restrictions,
-                &options,
-                asks_about_files,
-                &paths,
-                &variables,
-            )?,
+            rules,
             calls: if is_asking { calls.for_asking() } else { calls },
             brokered: broker::own_entries(&paths, |path| is_needed_by_children(policy, path)),
+            lasting: lasting_and_temporary(&paths).0,
             policy,
             tree,
             mechanism,

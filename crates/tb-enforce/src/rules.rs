@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use libc::*;
 use tb_learn::endpoint;
 use tb_policy::{
-    Access, Direction, Endpoint, Errno, Host, Matter, Paths, Restrictions, Variables,
+    Access, Direction, Endpoint, Errno, Host, Matter, PathPattern, Paths, Restrictions, Variables,
     event::{Address, Operation},
+    file::STAGING_PREFIX,
     filter::{NO_SUCH_CALL, NOTIFY, Test, Verdicts, fail},
     signature::{Operand, Signature, Usage},
     twins::{self, Case, fits, in_each_abi},
@@ -101,7 +102,13 @@ impl Rules {
     ) -> Result<Self, Error> {
         let mut rules = Self::default();
         let own_files = options.own_files().map(|file| Matter::Path(Access::Write, spelled(&file)));
-        let own_files: Vec<_> = own_files.collect();
+        // A file is replaced by one that is written beside it.
+        let staged = options.protected.iter().filter_map(|file| {
+            let real = file.canonicalize().or_else(|_| std::path::absolute(file)).ok()?;
+            let start = spelled(&real.with_file_name(STAGING_PREFIX));
+            Some(Matter::Path(Access::Write, PathPattern::from_spelling(format!("{start}*"))))
+        });
+        let own_files: Vec<_> = own_files.chain(staged).collect();
         let forbidden = Errno(EACCES as u16);
         for (matter, &errno) in
             restrictions.deny.iter().chain(own_files.iter().zip(std::iter::repeat(&forbidden)))
@@ -112,11 +119,14 @@ impl Rules {
             match matter {
                 Matter::Call(rule) => rules.logged.extend(twins::cases(*rule)),
                 Matter::Path(access, path) => {
-                    rules.logged_zones.push(Zone::new(*access, path, variables)?)
+                    rules.logged_zones.extend(Zone::all(*access, path, variables)?)
                 }
                 Matter::Network(endpoint) => {
                     rules.watched.extend(endpoint_calls(endpoint));
                     rules.logged_endpoints.push(endpoint.clone());
+                    if let Host::Tcp(..) = endpoint.host {
+                        rules.close_ways_round_ports();
+                    }
                 }
             }
         }
@@ -150,6 +160,17 @@ impl Rules {
         self.refused.extend(cases.into_iter().map(|case| (case, action)));
     }
 
+    /// Landlock and `connect` see no port of these. Programs fall back from them all.
+    pub(crate) fn close_ways_round_ports(&mut self) {
+        let protocols = UNSEEN_PROTOCOLS.map(|it| Test::equals(2, it as u32));
+        for test in protocols.into_iter().chain([Test::equals(0, AF_SMC)]) {
+            self.refuse(in_each_abi("socket", &[test]), fail(EPROTONOSUPPORT));
+        }
+        let mut fast_opens = twins::cases(tb_policy::Rule::spelled("connect"));
+        fast_opens.retain(|(call, _)| SENDING.contains(&call.native_name()));
+        self.refuse(fast_opens, fail(EOPNOTSUPP));
+    }
+
     fn deny(&mut self, matter: &Matter, errno: Errno, variables: &Variables) -> Result<(), Error> {
         match matter {
             Matter::Call(rule) => self.refuse(twins::cases(*rule), fail(errno.0.into())),
@@ -157,13 +178,7 @@ impl Rules {
             Matter::Network(endpoint @ Endpoint { host: Host::Tcp(None, _), .. }) => {
                 self.watched.extend(endpoint_calls(endpoint));
                 self.denied_ports.push((endpoint.clone(), errno));
-                let protocols = UNSEEN_PROTOCOLS.map(|it| Test::equals(2, it as u32));
-                for test in protocols.into_iter().chain([Test::equals(0, AF_SMC)]) {
-                    self.refuse(in_each_abi("socket", &[test]), fail(EPROTONOSUPPORT));
-                }
-                let mut fast_opens = twins::cases(tb_policy::Rule::spelled("connect"));
-                fast_opens.retain(|(call, _)| SENDING.contains(&call.native_name()));
-                self.refuse(fast_opens, fail(EOPNOTSUPP));
+                self.close_ways_round_ports();
             }
             Matter::Network(_) => {
                 let remedy = "the kernel can hold only TCP ports; deny a port on every address, as in `connect tcp *:25`, or the socket, as in `socket(AF_INET, SOCK_DGRAM)`";

@@ -6,27 +6,37 @@
 
 use std::path::{Path, PathBuf};
 
-use tb_learn::{accesses, landlock::TRUNCATE};
+use landlock::AccessFs::{self, *};
+use tb_learn::accesses;
 use tb_policy::{
     Access, Errno, Matter, PathPattern, Paths, Variables, event::Operation, signature::Usage,
     text::escape,
 };
 
-use crate::{Error, files::links_on_the_way};
+use crate::{
+    Error,
+    lookup::{end_of, links_on_the_way, matches},
+};
 
-const MAKING: u64 = 0b111_1111 << 6;
-const REMOVING: u64 = 0b11 << 4;
+const MAKING: u64 = MakeChar as u64
+    | MakeDir as u64
+    | MakeReg as u64
+    | MakeSock as u64
+    | MakeFifo as u64
+    | MakeBlock as u64
+    | MakeSym as u64;
+const REMOVING: u64 = RemoveDir as u64 | RemoveFile as u64;
 
 /// What a rule on one kind of access is about, and the Landlock rights that denying it withholds.
 const KINDS: &[(Access, &[Access], u64)] = {
     use Access::*;
     &[
-        (Read, &[Read, List, Execute], 0b1100),
+        (Read, &[Read, List, Execute], ReadFile as u64 | ReadDir as u64),
         // Replacing a file is a way to write it.
-        (Write, &[Write, Create, Remove], 0b10 | TRUNCATE),
+        (Write, &[Write, Create, Remove], WriteFile as u64 | Truncate as u64),
         (Create, &[Create], MAKING),
         (Remove, &[Remove], REMOVING),
-        (Execute, &[Execute], 1),
+        (Execute, &[Execute], AccessFs::Execute as u64),
     ]
 };
 
@@ -58,14 +68,23 @@ fn resolved(pattern: &PathPattern) -> Option<Vec<String>> {
 }
 
 impl Zone {
-    pub(crate) fn new(
+    /// The pattern's own zone, and then one for what each link that it names leads to.
+    pub(crate) fn all(
         access: Access,
         pattern: &PathPattern,
         variables: &Variables,
-    ) -> Result<Self, Error> {
+    ) -> Result<Vec<Self>, Error> {
         let expanded = crate::expand(pattern, variables)?;
-        let names = resolved(&expanded).unwrap_or_else(|| names_of(&expanded));
-        Ok(Self::at(access, names))
+        // A link in a directory is no part of it.
+        let named = matches(&expanded.tree().unwrap_or(expanded.clone()));
+        let targets = named
+            .into_iter()
+            .filter(|it| it.is_symlink())
+            .map(|link| crate::spelled(&end_of(link)));
+        let zone = |pattern: PathPattern| {
+            Self::at(access, resolved(&pattern).unwrap_or_else(|| names_of(&pattern)))
+        };
+        Ok([expanded.clone()].into_iter().chain(targets).map(zone).collect())
     }
 
     fn at(access: Access, names: Vec<String>) -> Self {
@@ -131,15 +150,15 @@ impl Barriers {
         errno: Errno,
         variables: &Variables,
     ) -> Result<(), Error> {
-        let zone = Zone::new(access, pattern, variables)?;
-        if !zone.is_guarded() {
+        let zones = Zone::all(access, pattern, variables)?;
+        if !zones[0].is_guarded() {
             let remedy = "the kernel cannot hold that to a path; deny `read` or `write`, or list the path under `hide` or `read_only`";
             return Err(Error::Undeniable {
                 matter: Matter::Path(access, pattern.clone()),
                 remedy,
             });
         }
-        self.0.push((zone, errno));
+        self.0.extend(zones.into_iter().map(|zone| (zone, errno)));
         // Were a link on the way replaced, the path would lead elsewhere.
         let way = crate::expand(pattern, variables)?.fixed_part().literal().unwrap_or_default();
         let keep =

@@ -29,7 +29,7 @@ pub const RIGHTS: &[(&str, u64, &[Access])] = {
     ]
 };
 pub const TRUNCATE: u64 = 1 << 14;
-const OF_FILE: u64 = 0b111 | TRUNCATE;
+pub const OF_FILE: u64 = 0b111 | TRUNCATE;
 const READ_DIR: u64 = 1 << 3;
 
 /// What a rule is bound to.

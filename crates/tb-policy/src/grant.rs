@@ -135,6 +135,27 @@ pub fn allows(rules: &BTreeSet<Rule>, wanted: Rule) -> bool {
         .any(|rule| rule.covers(wanted))
 }
 
+/// The outermost entry that the program makes or removes by name, of `pattern` and those it is in.
+pub fn comes_and_goes<'a>(paths: &'a Paths, pattern: &PathPattern) -> Option<&'a PathPattern> {
+    let text = pattern.as_str();
+    let around = text.match_indices('/').map(|(end, _)| &text[..end]).chain([text]);
+    around.filter(|part| !part.ends_with("/*")).find_map(|part| {
+        let (entry, held) = paths.get_key_value(part)?;
+        (held.contains(&Access::Create) || held.contains(&Access::Remove)).then_some(entry)
+    })
+}
+
+/// Whether an entry is for a temporary name. Its `*` stands only for what the run itself makes.
+pub fn is_temporary(paths: &Paths, pattern: &PathPattern) -> bool {
+    comes_and_goes(paths, pattern)
+        .is_some_and(|entry| entry.as_str().contains('*') && paths[entry].contains(&Access::Create))
+}
+
+/// The entries that hold for files which were there before the run, and the temporary ones.
+pub fn lasting_and_temporary(paths: &Paths) -> (Paths, Paths) {
+    paths.clone().into_iter().partition(|(pattern, _)| !is_temporary(paths, pattern))
+}
+
 /// Takes out of `paths` whatever is `covered`.
 pub fn drop_covered(paths: &mut Paths, covered: impl Fn(&PathPattern, Access) -> bool) {
     paths.retain(|path, access| {

@@ -55,10 +55,10 @@ impl<'a> Limits<'a> {
         // Calls sort first.
         let call =
             |matter: &Matter| if let Matter::Call(rule) = matter { Some(*rule) } else { None };
-        let with_twins = |rule| twins::of(rule).into_iter().chain([rule]);
+
         Self {
             restrictions,
-            calls: restrictions.deny.keys().map_while(call).flat_map(with_twins).collect(),
+            calls: restrictions.deny.keys().map_while(call).flat_map(twins::ruled_out_by).collect(),
             paths: Access::ALL.iter().map(|&access| (access, paths(access))).collect(),
             hidden: Trees::new(&restrictions.hide),
             read_only: Trees::new(&restrictions.read_only),

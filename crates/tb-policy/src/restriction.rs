@@ -40,19 +40,6 @@ pub enum Matter {
     Network(Endpoint),
 }
 
-impl Matter {
-    pub fn covers(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Call(mine), Self::Call(theirs)) => mine.covers(*theirs),
-            (Self::Path(my_access, mine), Self::Path(their_access, theirs)) => {
-                my_access == their_access && mine.covers(theirs)
-            }
-            (Self::Network(mine), Self::Network(theirs)) => mine.covers(theirs),
-            _ => false,
-        }
-    }
-}
-
 impl fmt::Display for Matter {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {

@@ -59,6 +59,15 @@ impl<T: fmt::Display> fmt::Display for Printable<T> {
     }
 }
 
+/// "1 path", "2 paths".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn joined<T: fmt::Display>(words: impl IntoIterator<Item = T>) -> String {
+    words.into_iter().map(|word| word.to_string()).collect::<Vec<_>>().join(" ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

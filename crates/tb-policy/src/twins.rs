@@ -70,7 +70,7 @@ pub fn in_each_abi(name: &str, tests: &[Test]) -> Vec<Case> {
 }
 
 /// The rule, and the same for each call that differs only in how its arguments are given.
-pub fn of(rule: Rule) -> Vec<Rule> {
+fn of(rule: Rule) -> Vec<Rule> {
     let text = rule.to_string();
     let narrowing = text.find('(').map_or("", |start| &text[start..]);
     // The filter can see what the older call is asked.
@@ -83,6 +83,19 @@ pub fn of(rule: Rule) -> Vec<Rule> {
     let spell =
         |twin| ["", "i386:"].iter().find_map(|abi| format!("{abi}{twin}{narrowing}").parse().ok());
     group.unwrap_or(&name).split(' ').filter_map(spell).collect()
+}
+
+/// The rules that a denial of `rule` leaves nothing of.
+pub fn ruled_out_by(rule: Rule) -> Vec<Rule> {
+    const FORKS: [&str; 2] = ["clone(process)", "clone3(process)"];
+    let cases = cases(rule);
+    let whole =
+        cases.iter().filter(|(_, tests)| tests.is_empty()).map(|(call, _)| Rule::from(*call));
+    let denies_forks = cases.iter().any(|(call, tests)| {
+        call.native_name() == "clone" && tests[..] == [bits(0, CLONE_THREAD, 0)]
+    });
+    let forks = FORKS.into_iter().filter(|_| denies_forks).map(Rule::spelled);
+    of(rule).into_iter().chain([rule]).chain(whole).chain(forks).collect()
 }
 
 /// Every way to do what `rule` is about, but for the opaque ones.
@@ -129,6 +142,17 @@ mod tests {
                 |twin: &str| found.iter().any(|it| it.trim_start_matches("i386:") == twin);
             assert!(group.split(' ').all(is_found), "{group}: {found:?}");
         }
+    }
+
+    #[test]
+    fn denying_fork_rules_out_the_clones_that_fork() {
+        let is_out = |rule| ruled_out_by(Rule::spelled("fork")).contains(&Rule::spelled(rule));
+        assert!(
+            is_out("vfork")
+                && is_out("clone3(process)")
+                && !is_out("clone(thread)")
+                && !is_out("clone")
+        );
     }
 
     #[test]

@@ -8,6 +8,7 @@ mod app;
 mod console;
 mod decisions;
 mod draw;
+mod judge;
 mod keys;
 mod model;
 mod screen;
@@ -17,6 +18,7 @@ mod tests;
 
 pub use console::Console;
 pub use decisions::Save;
+pub use judge::{Fault, Judge};
 pub use model::{Input, Model, Setup};
 pub use screen::{Question, Questions, Screen};
-pub use snapshot::{Fault, Judge, Snapshot};
+pub use snapshot::Snapshot;

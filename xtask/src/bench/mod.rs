@@ -146,8 +146,13 @@ impl Bench<'_> {
     }
 
     fn start_up(&self) -> Result<()> {
-        let [.., tb, rootless, bpftrace, strace] =
-            self.best(|tool| seconds(self.command(tool, &["/bin/true"])))?.map(|time| time * 1e3);
+        let [.., tb, rootless, bpftrace, strace] = self
+            .best(|tool| {
+                // Attaching to a tracepoint waits for the kernel to be done with the last program there.
+                std::thread::sleep(std::time::Duration::from_millis(200));
+                seconds(self.command(tool, &["/bin/true"]))
+            })?
+            .map(|time| time * 1e3);
         println!(
             "\nStart-up: eBPF {tb:.0} ms, bpftrace {bpftrace:.0} ms (ratio {:.2}); rootless {rootless:.0} ms, strace {strace:.0} ms.",
             tb / bpftrace

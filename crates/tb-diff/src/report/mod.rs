@@ -9,6 +9,8 @@ use std::io::{self, Write};
 
 use tb_policy::evidence::Frame;
 
+use tb_policy::text::counted;
+
 use crate::{Change, Finding};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,10 +41,6 @@ pub struct Report {
     pub doubts: Vec<String>,
     pub notes: Vec<String>,
     pub remedy: Option<Remedy>,
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 impl Finding {

@@ -29,7 +29,7 @@ use tb_supervisor::proc;
 use self::namespace::{Change, Namespace};
 use crate::{
     Error, acts,
-    files::{links_on_the_way, matches},
+    lookup::{links_on_the_way, matches},
 };
 
 #[derive(Debug, thiserror::Error)]

@@ -12,3 +12,6 @@ pub const VERSION: i64 = 1;
 
 /// The largest policy file that tb reads.
 pub const MAX_BYTES: u64 = 256 << 20;
+
+/// How the name starts under which a file is written, before it takes its place.
+pub const STAGING_PREFIX: &str = ".tb-";

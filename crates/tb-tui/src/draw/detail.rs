@@ -28,10 +28,6 @@ fn heading(words: impl Display) -> Line<'static> {
     text(format!(" {words}"), BOLD).into()
 }
 
-fn joined<T: Display>(words: impl IntoIterator<Item = T>) -> String {
-    words.into_iter().map(|word| word.to_string()).collect::<Vec<_>>().join(" ")
-}
-
 fn wrapped<T: Display>(words: impl IntoIterator<Item = T>, width: usize) -> Lines {
     let mut lines: Vec<String> = Vec::new();
     for word in words.into_iter().map(|word| word.to_string()) {

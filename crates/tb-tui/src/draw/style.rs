@@ -9,6 +9,7 @@ use ratatui::{
     widgets::{Block, BorderType},
 };
 use tb_policy::text::Printable;
+pub(super) use tb_policy::text::{counted, joined};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 pub(super) const PLAIN: Style = Style::new();
@@ -66,10 +67,6 @@ pub(super) fn short(count: u64) -> String {
     }
     let unit = units.next().unwrap_or_default();
     format!("{scaled:.*}{unit}", usize::from(scaled < 9.95 && !unit.is_empty()))
-}
-
-pub(super) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub(super) fn pane(title: impl Into<Line<'static>>, has_focus: bool) -> Block<'static> {

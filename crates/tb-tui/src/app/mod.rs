@@ -1,31 +1,23 @@
 //! What the user is looking at, and what each key and click does to that.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+mod deciding;
+mod input;
 
-use ratatui::layout::{Position, Size};
-use tb_learn::Lack;
-use tb_policy::{PathPattern, Policy, Program, evidence::Cause};
-use termina::event::{
-    Event, KeyCode, KeyEvent, Modifiers, MouseButton, MouseEvent, MouseEventKind,
-};
+use std::{sync::Arc, time::Instant};
+
+use ratatui::layout::Size;
+use tb_policy::evidence::Cause;
 use tui_term::vt100;
 
 use crate::{
     Fault, Question, Snapshot,
     decisions::Decision,
     draw::layout::Panes,
-    keys::{self, Action},
+    keys::Action,
     model::Command,
     snapshot::{Row, RowKey, Violation},
 };
 
-/// Ctrl-], as in telnet.
-const STOP_TYPING: u8 = 0x1d;
-/// A key that comes this soon after an unexpected question was not meant for it.
-const REACTION: Duration = Duration::from_millis(300);
 const SCROLLBACK: usize = 2000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,10 +95,6 @@ pub(crate) struct App {
 
 fn moved(index: usize, by: isize, length: usize) -> usize {
     index.saturating_add_signed(by).min(length.saturating_sub(1))
-}
-
-fn addition(program: &PathPattern, grant: Program) -> Policy {
-    Policy { programs: [(program.clone(), grant)].into(), ..Policy::default() }
 }
 
 impl App {
@@ -190,20 +178,6 @@ impl App {
     /// The question that is on the screen. One never takes the keys from something else.
     pub(crate) fn open_question(&self) -> Option<&Question> {
         self.question.as_ref().filter(|_| matches!(self.mode, Mode::Browsing))
-    }
-
-    fn answer(&mut self, key: KeyCode) {
-        let is_expected = self.answered.is_some_and(|last| self.asked - last < 3 * REACTION);
-        let question =
-            self.open_question().filter(|_| is_expected || self.asked.elapsed() >= REACTION);
-        let chosen = question
-            .and_then(|it| it.choices.iter().position(|(own, _)| key == KeyCode::Char(*own)));
-        if let Some(index) = chosen
-            && let Some(question) = self.question.take()
-        {
-            let _ = question.reply.send(index);
-            self.answered = Some(Instant::now());
-        }
     }
 
     pub(crate) fn is_sought(&self, text: &str) -> bool {
@@ -296,87 +270,6 @@ impl App {
         self.effects.push(Effect::Command(command));
     }
 
-    /// The violation that a decision is about, or what to say if there is none.
-    fn violation(&self) -> Result<&Violation, String> {
-        let violations = self.violations();
-        violations.get(self.violation_index(&violations)).copied().ok_or_else(|| {
-            match self.snapshot.has_policy {
-                true => "There is no violation".to_owned(),
-                false => "There is no policy yet; s saves the one so far".to_owned(),
-            }
-        })
-    }
-
-    fn allowance(&self) -> Result<Decision, String> {
-        let Violation { row: (program, thread), fault, cause, grant, .. } = self.violation()?;
-        let words = match (fault, thread) {
-            (Fault::NewProgram, _) => format!("Allowed all that {program} has done"),
-            (Fault::RuledOut(key), _) => {
-                return Err(format!(
-                    "That wins over any grant; edit {key} in {}",
-                    self.policy_name
-                ));
-            }
-            (Fault::Lacks(_), Some(thread)) => format!("Allowed {} for {thread}", cause.call),
-            (Fault::Lacks(_), None) => format!("Allowed {} for the loader", cause.call),
-            _ if !self.snapshot.has_policy => {
-                return Err(
-                    "The program declares that itself; change its permissions call".to_owned()
-                );
-            }
-            _ => format!(
-                "Allowed {} in the policy; the program's own permissions call must change too",
-                cause.call
-            ),
-        };
-        Ok(Decision { words, addition: addition(program, grant.clone()) })
-    }
-
-    fn allowance_of_all(&self) -> Result<Decision, String> {
-        self.violation()?;
-        let Snapshot { learned, violations, .. } = &*self.snapshot;
-        let mut all = Policy { programs: learned.programs.clone(), ..Policy::default() };
-        violations.iter().for_each(|it| all.extend(addition(&it.row.0, it.grant.clone())));
-        Ok(Decision { words: "Allowed all that has been done so far".to_owned(), addition: all })
-    }
-
-    fn widenings(&self) -> Result<Vec<Decision>, String> {
-        let Violation { row: (program, _), fault, grant, .. } = self.violation()?;
-        let lacks = if let Fault::Lacks(lacks) = fault { &lacks[..] } else { &[] };
-        let needs: Vec<_> = lacks
-            .iter()
-            .filter_map(|it| if let Lack::Path(need) = it { Some(need) } else { None })
-            .collect();
-        let first = needs.first().ok_or("This violation is not about a path")?;
-        let access: Vec<_> =
-            needs.iter().filter(|it| it.entry == first.entry).map(|it| it.access).collect();
-        let kinds = access.iter().map(|kind| kind.word()).collect::<Vec<_>>().join(" ");
-        let widen = |tree: PathPattern| {
-            let mut grant = grant.clone();
-            grant.paths.remove(&first.entry);
-            grant.paths.entry(tree.clone()).or_default().extend(&access);
-            Decision {
-                words: format!("Allowed {kinds} {tree}"),
-                addition: addition(program, grant),
-            }
-        };
-        let choices: Vec<_> =
-            self.snapshot.variables.trees_around(&first.entry).into_iter().map(widen).collect();
-        let none =
-            || format!("Every directory around {} holds secrets; a allows it alone", first.entry);
-        if choices.is_empty() { Err(none()) } else { Ok(choices) }
-    }
-
-    fn decide(&mut self, decision: Result<Decision, String>) {
-        match decision {
-            Ok(decision) => {
-                self.send(Command::Decide(decision.into()));
-                self.last_decision = self.commands_sent;
-            }
-            Err(why) => self.message = Some(Err(why)),
-        }
-    }
-
     fn seek(&mut self, to: impl Fn(usize, usize) -> usize) {
         if let Some((played, length)) = self.snapshot.replay {
             self.send(Command::Seek(to(played, length)));
@@ -441,121 +334,6 @@ impl App {
                 self.mode = Mode::Leaving
             }
             Action::Quit => self.is_quitting = true,
-        }
-    }
-
-    fn key(&mut self, key: KeyEvent) {
-        let action = keys::action(key);
-        if self.open_question().is_some() && action != Some(Action::Quit) {
-            return self.answer(key.code);
-        }
-        if !matches!(self.mode, Mode::Browsing) {
-            // A question may come into view now, and the next key is not for it.
-            (self.asked, self.answered) = (Instant::now(), None);
-        }
-        match (std::mem::replace(&mut self.mode, Mode::Browsing), key.code) {
-            (Mode::Browsing, _) => action.into_iter().for_each(|action| self.act(action)),
-            (Mode::Searching, KeyCode::Enter) | (Mode::Help, _) => {}
-            (Mode::Searching, code)
-                if code == KeyCode::Escape || key.modifiers.contains(Modifiers::CONTROL) =>
-            {
-                self.search.clear()
-            }
-            (Mode::Searching, code) => {
-                match code {
-                    KeyCode::Char(character) => self.search.push(character),
-                    KeyCode::Backspace => drop(self.search.pop()),
-                    _ => action.into_iter().for_each(|action| self.act(action)),
-                }
-                self.mode = Mode::Searching;
-            }
-            (Mode::Choosing(mut choices, index), KeyCode::Enter) => {
-                self.decide(Ok(choices.swap_remove(index)))
-            }
-            (Mode::Choosing(choices, index), _) => match action {
-                Some(Action::Back | Action::Quit) => {}
-                Some(Action::Move(by)) => {
-                    self.mode = Mode::Choosing(choices.clone(), moved(index, by, choices.len()))
-                }
-                _ => self.mode = Mode::Choosing(choices, index),
-            },
-            (Mode::Leaving, KeyCode::Char('s' | 'y')) => {
-                self.send(Command::Save);
-                self.mode = Mode::Saving(self.commands_sent);
-            }
-            (Mode::Leaving, KeyCode::Char('d' | 'n')) => self.is_quitting = true,
-            (Mode::Leaving, KeyCode::Escape) => {}
-            (mode @ (Mode::Leaving | Mode::Saving(_) | Mode::Typing), _) => self.mode = mode,
-        }
-    }
-
-    fn mouse(&mut self, MouseEvent { kind, column, row, .. }: MouseEvent) {
-        let at = Position::new(column, row);
-        let is_on_program = self.panes.program.is_some_and(|pane| pane.contains(at));
-        let pane = [Pane::Threads, Pane::Violations, Pane::Detail]
-            .into_iter()
-            .find(|&pane| self.panes.of(pane).contains(at));
-        let wheel = match kind {
-            MouseEventKind::ScrollUp => -1,
-            MouseEventKind::ScrollDown => 1,
-            MouseEventKind::Down(MouseButton::Left) => 0,
-            _ => return,
-        };
-        if matches!(self.mode, Mode::Leaving | Mode::Saving(_) | Mode::Choosing(..))
-            || self.open_question().is_some()
-        {
-            return;
-        }
-        if wheel != 0 {
-            self.program
-                .iter_mut()
-                .filter(|_| is_on_program)
-                .for_each(|it| scroll_back(it, 3 * wheel));
-            return pane.into_iter().for_each(|pane| {
-                self.move_in(pane, if pane == Pane::Detail { 3 * wheel } else { wheel })
-            });
-        }
-        (self.mode, self.focus) = (Mode::Browsing, pane.unwrap_or(self.focus));
-        match self.targets.iter().rev().find(|(area, _)| area.contains(at)).copied() {
-            Some((_, Target::Action(action))) => self.act(action),
-            Some((_, Target::Item(pane, index))) => self.select(pane, |_, _| index),
-            Some((bar, Target::Timeline)) => {
-                self.seek(|_, length| {
-                    length * usize::from(column - bar.x) / usize::from(bar.width - 1).max(1)
-                });
-            }
-            None => {}
-        }
-    }
-
-    /// Takes in what the user's terminal has sent.
-    pub(crate) fn read(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            if matches!(self.mode, Mode::Typing) && !bytes.starts_with(b"\x1b[<") {
-                let end = bytes.iter().position(|&byte| byte == STOP_TYPING);
-                let mut typed = bytes[..end.unwrap_or(bytes.len())].to_vec();
-                let has_own_arrows =
-                    self.program.as_ref().is_some_and(|it| it.screen().application_cursor());
-                if let [0x1b, kind @ b'[', b'A'..=b'D' | b'F' | b'H'] = &mut typed[..]
-                    && has_own_arrows
-                {
-                    *kind = b'O';
-                }
-                self.effects.push(Effect::Type(typed));
-                let Some(end) = end else { return };
-                (self.mode, bytes) = (Mode::Browsing, &bytes[end + 1..]);
-                continue;
-            }
-            // A byte at a time, since any key may start the typing.
-            self.parser.parse(&bytes[..1], bytes.len() > 1);
-            bytes = &bytes[1..];
-            while let Some(event) = self.parser.pop() {
-                match event {
-                    Event::Key(key) => self.key(key),
-                    Event::Mouse(mouse) => self.mouse(mouse),
-                    _ => {}
-                }
-            }
         }
     }
 }
