@@ -113,6 +113,9 @@ impl Destination {
         if resolved.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             bail!("{}: it is not a regular file; name one with -p", cannot());
         }
+        if eaccess(&resolved, AccessFlags::W_OK) == Err(nix::Error::EACCES) {
+            bail!("{}: it is read-only; make it writable, or name another file with -p", cannot());
+        }
         let owner = invoker.map(|user| (user.uid.as_raw(), user.gid.as_raw()));
         let destination = Self { name: name.to_owned(), resolved, owner };
         if let Err(errno) = eaccess(destination.directory(), AccessFlags::W_OK) {

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeSet,
     ffi::OsStr,
     io::{self, Write},
+    net::IpAddr,
     path::Path,
 };
 
@@ -12,7 +13,7 @@ use serde_json::json;
 use tb_learn::seccomp::Plan;
 use tb_policy::{
     PathPattern, Pledge, Policy, Promise, Right, Rule, Variables,
-    evidence::{Cause, Frame},
+    evidence::{Cause, Evidence, Frame},
     grant::Grant,
     text::Printable,
 };
@@ -63,7 +64,10 @@ fn subjects(word: &OsStr, variables: &Variables) -> Vec<Subject> {
     ];
     let mut subjects: Vec<_> = named.into_iter().flatten().collect();
     if subjects.is_empty() {
-        subjects.extend(spelled(word, variables).map(Subject::Path));
+        let is_address = text.parse::<IpAddr>().is_ok()
+            || text.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok());
+        let may_be_file = !is_address || text.contains('/') || Path::new(word).exists();
+        subjects.extend(spelled(word, variables).filter(|_| may_be_file).map(Subject::Path));
         subjects.push(Subject::Address(text.into_owned()));
     }
     subjects
@@ -167,14 +171,16 @@ fn print_thread(out: &mut dyn Write, causes: &[&Cause], all: bool) -> io::Result
 }
 
 /// What the policy says of something that no kept cause explains.
-fn unexplained(policy: &Policy, subjects: &[Subject]) -> BTreeSet<String> {
+fn unexplained(policy: &Policy, evidence: &Evidence, subjects: &[Subject]) -> BTreeSet<String> {
     let mut lines = BTreeSet::new();
     for (path, program) in &policy.programs {
         let granted =
             program.grants().filter(|&grant| subjects.iter().any(|it| it.is_granted_by(grant)));
-        lines.extend(
-            granted.map(|grant| format!("{path} has {grant}, and no cause of that is kept")),
-        );
+        let causes = evidence.0.get(path).map_or(&[][..], Vec::as_slice);
+        lines.extend(granted.map(|grant| match causes.iter().find(|it| it.explains(grant)) {
+            Some(cause) => format!("{path} has {grant}, but for {}", cause.call),
+            None => format!("{path} has {grant}, and no cause of that is kept"),
+        }));
         for (rule, reason) in Plan::new(program.rules()).implied {
             let is_asked =
                 |subject: &Subject| matches!(subject, Subject::Call(asked) if asked.covers(rule));
@@ -247,7 +253,7 @@ pub(crate) fn run(Why { policy, what, all, json }: &Why) -> Result<()> {
             .flat_map(|(it, causes)| causes.iter().map(|cause| cause_json(it, cause)));
         writeln!(text, "{:#}", json!({ "version": 1, "causes": each.collect::<Vec<_>>() }))?;
     } else if programs.is_empty() {
-        let lines = unexplained(&policy, &subjects);
+        let lines = unexplained(&policy, &evidence, &subjects);
         lines.iter().try_for_each(|line| writeln!(text, "{}.", Printable(line)))?;
         if lines.is_empty() {
             writeln!(text, "Nothing in {} needed {}.", shown(path), Printable(what.display()))?;

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use tb_enforce::{Asker, Mechanism, Options, Sandbox, Trail, Witness};
-use tb_policy::{Policy, Variables, text::Printable};
+use tb_policy::{Matter, PathPattern, Policy, Restrictions, Variables, text::Printable};
 use tb_supervisor::{Ending, Invoker, Launch, Signals, Status};
 
 pub(crate) use self::prompt::keep;
@@ -54,6 +54,34 @@ fn complain(enforcement: &Enforcement) -> Result<u8> {
     })
 }
 
+/// A shell's wildcard stands for itself here, and so would leave open what it was meant to cover.
+fn refuse_other_wildcards(
+    Restrictions { deny, log, hide, read_only }: &Restrictions,
+) -> Result<()> {
+    let variables = Invoker::variables(Invoker::find()?.as_ref());
+    let of_rules = deny.keys().chain(log).filter_map(|matter| match matter {
+        Matter::Path(_, path) => Some(path),
+        _ => None,
+    });
+    for path in of_rules.chain(hide).chain(read_only) {
+        let is_there = || {
+            variables
+                .expand(&path.tree().unwrap_or(path.clone()))?
+                .literal()?
+                .symlink_metadata()
+                .ok()
+        };
+        let has_wildcard =
+            |name: &str| name != PathPattern::RANDOM_NAME && name.contains(['?', '[', '{']);
+        ensure!(
+            !path.as_str().split('/').any(has_wildcard) || is_there().is_some(),
+            "the restriction on {} names no file, and the only wildcard is `*`; use that, or list each path",
+            Printable(path)
+        );
+    }
+    Ok(())
+}
+
 /// The policy with the command line's restrictions, and its text. Those, and asking, need no file.
 fn read_policy(arguments: &Run) -> Result<(Policy, String)> {
     let Run { policy, ask, hide, read_only, mechanism, .. } = arguments;
@@ -67,6 +95,7 @@ fn read_policy(arguments: &Run) -> Result<(Policy, String)> {
         true => <_>::default(),
         false => store::read_usable(&policy.path, true)?,
     };
+    refuse_other_wildcards(&policy.restrictions)?;
     let restrictions = &mut policy.restrictions;
     for (option, paths, entries) in [
         ("--hide", hide, &mut restrictions.hide),

@@ -96,17 +96,23 @@ impl Source {
     }
 }
 
-fn saver(arguments: &Watch, invoker: Option<Invoker>) -> Save {
+fn saver(arguments: &Watch, invoker: Option<Invoker>, mut known: Policy) -> Save {
     let path = arguments.policy.path.clone();
-    let save = move |addition: &Policy, evidence: &Evidence| {
+    let mut save = move |addition: &Policy, evidence: &Evidence| {
         let destination = Destination::new(&path, invoker.as_ref())?;
-        let policy = destination.change(|policy| policy.extend(addition.clone()))?;
+        known = destination.change(|policy| {
+            // The file may have been deleted, and the addition alone would not run.
+            if *policy == Policy::default() {
+                policy.clone_from(&known);
+            }
+            policy.extend(addition.clone());
+        })?;
         // The policy is saved, which is what was asked for.
         let _ = destination.keep_evidence(evidence, false);
-        anyhow::Ok(policy)
+        anyhow::Ok(known.clone())
     };
     Box::new(move |addition, evidence| {
-        save(addition, evidence).map_err(|error| format!("{error:#}"))
+        save(addition, evidence).map_err(|error| format!("{error:#}").lines().take(1).collect())
     })
 }
 
@@ -156,8 +162,11 @@ fn on_screen(arguments: &Watch, source: Source, model: Model) -> Result<Ending> 
         let left = view.join().map_err(|_| anyhow!("the screen failed"))?;
         anyhow::Ok((ending?, left?))
     })?;
-    if left > 0 {
-        say(format_args!("{} left", counted(left, "violation")));
+    if left.violation_count > 0 {
+        say(format_args!("{} left", counted(left.violation_count, "violation")));
+    }
+    if left.unsaved > 0 {
+        say(format_args!("{} not saved", counted(left.unsaved, "decision")));
     }
     if ending.left_running > 0 && ending.status.is_some() {
         say(format_args!("the program left {} running", counted(ending.left_running, "thread")));
@@ -219,7 +228,7 @@ pub(crate) fn run(mut arguments: Watch) -> Result<u8> {
             Source::Launch(Recorder::choose(&arguments.recording, false)?, launch)
         }
     };
-    let save = saver(&arguments, invoker.clone());
+    let save = saver(&arguments, invoker.clone(), policy.clone().unwrap_or_default());
     let model = Model::new(Setup { policy: policy.clone(), is_enforced, trace, save });
     let (ending, is_complete) = if has_screen {
         (on_screen(&arguments, source, model)?, true)

@@ -297,6 +297,18 @@ fn the_action_and_its_examples_are_valid() {
 }
 
 #[test]
+fn a_reopened_output_is_no_growth() {
+    let scratch = Scratch::new();
+    for (learned_to, checked_to) in [("|& cat", "&> out"), ("&> out", "|& cat")] {
+        let job = "sh -c 'echo a > /dev/stderr'";
+        let script = format!(
+            "set -o pipefail; $0 learn --replace -- {job} {learned_to} && $0 check -- {job} {checked_to}"
+        );
+        succeed(&mut scratch.command(&["bash", "-c", &script, TB]));
+    }
+}
+
+#[test]
 fn a_change_cannot_approve_itself_by_widening_the_policy() {
     let scratch = Scratch::rootless();
     let (tb, gate) = (scratch.share(TB), scratch.share(&format!("{ROOT}/action/gate.sh")));

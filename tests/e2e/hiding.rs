@@ -218,6 +218,15 @@ fn a_denial_follows_the_links_that_it_names() {
 }
 
 #[test]
+fn a_wildcard_that_tb_lacks_is_refused() {
+    let home = Home::new(&[]);
+    for (path, why) in [("$CWD/**/.env", "has `**`"), ("$HOME/note?", "the only wildcard is `*`")] {
+        home.0.write("tb.toml", format!("{HEAD}hide = ['{path}']"));
+        home.shell(&[], ":").expect(125).says(why);
+    }
+}
+
+#[test]
 fn no_race_opens_a_denied_file() {
     let home = Home::new(&UNPRIVILEGED);
     home.restrict("[deny]\n\"read $HOME/.ssh/key\" = \"EPERM\"");

@@ -25,6 +25,8 @@ use crate::{
 on_each_backend!(
     what_is_allowed_and_saved_then_runs,
     a_signal_ends_the_program_and_puts_the_terminal_back,
+    a_daemon_lives_until_the_user_quits,
+    a_deleted_policy_is_saved_whole,
     a_flask_handler_is_named,
     a_java_thread_is_named,
     redis_is_followed_under_load,
@@ -98,6 +100,30 @@ fn a_signal_ends_the_program_and_puts_the_terminal_back(scratch: Scratch) {
     let mut pty = Pty::start(&scratch, &watching(&scratch, &["--", "absent"]));
     assert_eq!(pty.finish(), 127);
     pty.shows(&["absent: command not found"]);
+}
+
+fn a_daemon_lives_until_the_user_quits(scratch: Scratch) {
+    // The child is still in the foreground job when the program exits.
+    let script = r#"(sleep .3; exec setsid sh -c 'trap "" TERM; echo $$ > new; mv new pid; exec sleep 99') &"#;
+    let mut pty = Pty::start(&scratch, &watching(&scratch, &["--", "sh", "-c", script]));
+    wait_until("the daemon runs", || scratch.path("pid").exists());
+    pty.press("q");
+    assert_eq!(pty.finish(), 0);
+    let status = std::fs::read_to_string(format!("/proc/{}/stat", scratch.read("pid").trim()));
+    assert!(status.as_ref().ok().is_none_or(|it| it.contains(") Z ")), "{status:?}");
+}
+
+fn a_deleted_policy_is_saved_whole(scratch: Scratch) {
+    ["a", "b"].into_iter().for_each(|name| scratch.write(name, ""));
+    scratch.learn(&["cat", "a"]);
+    let mut pty = Pty::start(&scratch, &watching(&scratch, &["--", "cat", "a", "b"]));
+    pty.shows(&["exited with status 0"]);
+    std::fs::remove_file(scratch.path("tb.toml")).unwrap();
+    pty.press("as");
+    pty.shows(&["Saved"]);
+    pty.press("q");
+    assert_eq!(pty.finish(), 0);
+    scratch.tb(&["run", "--", "cat", "a", "b"]).expect(0);
 }
 
 /// Starts a server under tb, and waits until it listens.

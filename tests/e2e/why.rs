@@ -142,3 +142,16 @@ fn runs_add_to_the_evidence_and_names_stay_text() {
     let text = scratch.tb(&["why", "--all", "rpath"]).stdout;
     assert!(text.contains("$CWD/input.txt") && text.contains(r"$CWD/a\x1b[2Jb"), "{text}");
 }
+
+#[test]
+fn a_c_name_is_not_demangled_and_a_port_is_no_file() {
+    let scratch = Scratch::rootless();
+    let source = "#include <fcntl.h>\nvoid f(void) { creat(\"made\", 0600); }\nint main() { f(); }";
+    scratch.write("app.c", source);
+    succeed(&mut scratch.command(&["gcc", "-g", "-o", "app", "app.c"]));
+    scratch.learn(&["./app"]);
+    assert_eq!(first_cause(&scratch, "wpath")["site"]["function"], "f");
+    let why = |what| scratch.tb(&["why", what]).expect(0).stdout;
+    assert_eq!(why(":5432"), "Nothing in tb.toml needed :5432.\n");
+    assert!(why("./other").contains("has create $CWD/*, but for creat"));
+}

@@ -247,9 +247,7 @@ impl<'a> Comparison<'a, '_> {
             true => self.restricted_uses(),
             false => restrictions::drafts(&self.old.restrictions, &self.new.restrictions),
         };
-        let only_restricts =
-            |it: &Policy| it.programs.is_empty() && it.restrictions != <_>::default();
-        if only_restricts(self.new) && !only_restricts(self.old) {
+        if self.new.only_restricts() && !self.old.only_restricts() {
             let what =
                 "everything, as a policy with only restrictions limits nothing else".to_owned();
             restricted.push(
@@ -257,8 +255,8 @@ impl<'a> Comparison<'a, '_> {
                     .with_hazard(Some(Hazard::Restriction)),
             );
         }
-        let all =
-            [self.beyond(Change::Grew), self.renames(), self.beyond(Change::Shrank), restricted];
+        let grown = if self.old.only_restricts() { Vec::new() } else { self.beyond(Change::Grew) };
+        let all = [grown, self.renames(), self.beyond(Change::Shrank), restricted];
         all.into_iter().flatten().collect()
     }
 }

@@ -22,6 +22,9 @@ const FALLBACKS: &[(&str, &str)] = &[
     ("copy_file_range ioctl(FICLONE)", "read"),
 ];
 
+/// What a policy calls the file behind stdout or stderr.
+const OUTPUT: &str = "/dev/stdout";
+
 /// The starts of the names of HotSpot's own threads. It starts them as load calls for them, each from
 /// whichever other notices.
 #[rustfmt::skip]
@@ -47,7 +50,7 @@ fn is_stream(descriptor: &str) -> bool {
 /// Whether a run needed some of a permission, though not all.
 pub(crate) fn uses(run: &Program, grant: Grant) -> bool {
     fn from(pattern: &str) -> (&str, (Bound<&str>, Bound<&str>)) {
-        let start = pattern.split('*').next().unwrap_or_default().trim_end_matches('/');
+        let start = pattern.split('*').next().unwrap_or_default().trim_end_matches(['?', '/']);
         (start, (Bound::Included(start), Bound::Unbounded))
     }
     match grant {
@@ -133,6 +136,16 @@ impl<'a> Known<'a> {
         }
         if needs.rule.is_some_and(|rule| probes_stream(operation, rule)) {
             needs.pledges.clear();
+        }
+        // Reopened, an output is a file, a terminal or a pipe, and may always be written.
+        if operation.files().eq([Path::new(OUTPUT)]) {
+            needs.paths.retain(|need| need.access != Access::Write);
+            needs.rights.clear();
+        }
+        if self.program.descriptors.contains_key(OUTPUT) {
+            needs.rights.retain(|name, rights| {
+                name != "pipe" || !rights.is_subset(&self.program.descriptors[OUTPUT])
+            });
         }
         // libuv holds it in reserve if a stream is a pipe, and does as well without.
         if operation.files().eq([Path::new("/dev/null")]) {

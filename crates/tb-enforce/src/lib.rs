@@ -31,8 +31,7 @@ pub use guard::{Remedy, Violation};
 pub use question::{Answer, Asker, Question};
 use tb_learn::landlock::{self, PathError};
 use tb_policy::{
-    Access, Direction, Endpoint, Host, Matter, PathPattern, Paths, Policy, Program, Restrictions,
-    Variables,
+    Access, Direction, Endpoint, Host, Matter, PathPattern, Paths, Policy, Program, Variables,
     event::Operation,
     grant::{comes_and_goes, lasting_and_temporary},
     text::Printable,
@@ -176,11 +175,9 @@ impl<'a> Sandbox<'a> {
         options: Options,
     ) -> Result<Self, Error> {
         let is_asking = options.asker.is_some();
-        let only_restricts =
-            policy.programs.is_empty() && policy.restrictions != Restrictions::default();
         let mechanism = match mechanism {
             Mechanism::Threadbox if is_asking => return Err(Error::AsksByName),
-            _ if only_restricts && !is_asking => Mechanism::Nothing,
+            _ if policy.only_restricts() && !is_asking => Mechanism::Nothing,
             mechanism => mechanism,
         };
         let (tree, variables) = (policy.tree(), launch.variables());

@@ -65,6 +65,8 @@ pub struct Export {
 pub enum Error {
     #[error("name one program with --program; the policy has: {}", Printable(.0))]
     WhichProgram(String),
+    #[error("the policy has no programs, so there is nothing to export; run `tb learn` first")]
+    NoPrograms,
     #[error("{0}")]
     Language(&'static str),
     #[error(transparent)]
@@ -160,6 +162,7 @@ fn choose<'a>(request: &Request<'a>) -> Result<(&'a PathPattern, &'a Program), E
         {
             Ok(first)
         }
+        _ if policy.programs.is_empty() => Err(Error::NoPrograms),
         _ => Err(Error::WhichProgram(
             policy.programs.keys().map(PathPattern::as_str).collect::<Vec<_>>().join(", "),
         )),

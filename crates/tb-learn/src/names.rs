@@ -53,9 +53,10 @@ pub(crate) fn seems_fixed(name: &str) -> bool {
     !looks_random(name) && !name.starts_with('#') && (name.contains("lock") || left < 2)
 }
 
-/// Whether nothing of a temporary name is the same next time, as with Python's first.
+/// Whether nothing of a temporary name is the same next time, as with Python's first and Perl's.
 pub(crate) fn is_all_random(name: &str) -> bool {
-    name.len() == MEDIUM && name.bytes().all(|byte| is_word(byte) && !byte.is_ascii_uppercase())
+    let is_pythons = name.len() == MEDIUM && !name.bytes().any(|byte| byte.is_ascii_uppercase());
+    name.bytes().all(is_word) && (is_pythons || name.len() == LONGEST)
 }
 
 fn without_uuid(name: &str) -> String {

@@ -162,6 +162,9 @@ impl<'a> Speller<'a> {
             {
                 "*".to_owned()
             }
+            Some(life) if life.is_temporary && life.is_removed && names::is_all_random(&name) => {
+                PathPattern::RANDOM_NAME.to_owned()
+            }
             Some(life)
                 if (life.is_temporary || (life.is_new && life.is_removed))
                     && !names::seems_fixed(&name) =>

@@ -47,7 +47,7 @@ impl<'a, V> Starred<'a, V> {
         let mut by_start = foldhash::HashMap::<_, Vec<_>>::default();
         for (pattern, value) in entries {
             if let Some((start, _)) = pattern.split_once('*') {
-                by_start.entry(start).or_default().push((pattern, value));
+                by_start.entry(start.trim_end_matches('?')).or_default().push((pattern, value));
             }
         }
         Self { start_lengths: by_start.keys().map(|start| start.len()).collect(), by_start }
@@ -90,7 +90,10 @@ impl<'a> PathIndex<'a> {
                 lists(if directory.is_empty() { "/" } else { directory })
                     && text != "/"
                     && !text.ends_with("/*")
-            }) || self.paths.get(format!("{text}/*").as_str()).is_some_and(allows)
+            }) || self
+                .starred
+                .around(&format!("{text}/*"))
+                .any(|(pattern, held)| *pattern != text && allows(held))
         };
         self.starred.around(text).any(|(pattern, held)| *pattern != text && allows(held))
             || (wanted <= Access::List && is_listed())

@@ -77,6 +77,9 @@ impl Variables {
 pub struct PathPattern(String);
 
 impl PathPattern {
+    /// Stands for a name that is random throughout: six or more letters, digits and `_`.
+    pub const RANDOM_NAME: &str = "?*";
+
     /// From text that is already spelled as a policy spells it.
     pub fn from_spelling(text: impl Into<String>) -> Self {
         Self(text.into())
@@ -128,6 +131,10 @@ impl PathPattern {
 
 /// Whether `pattern`, in which `*` stands for any run of characters, covers `name`.
 fn name_covers(pattern: &str, name: &str) -> bool {
+    if pattern == PathPattern::RANDOM_NAME {
+        let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        return name == pattern || (is_word && name.len() >= 6);
+    }
     let Some((start, middle)) = pattern.split_once('*') else { return pattern == name };
     let (middle, end) = middle.rsplit_once('*').unwrap_or(("", middle));
     let between = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
@@ -157,6 +164,11 @@ impl FromStr for PathPattern {
         let start = names.next().unwrap_or_default();
         if text.is_empty() || !["", HOME, CWD].contains(&start) {
             return refuse("must start with /, $HOME or $CWD");
+        }
+        if text.trim_end_matches('/').trim_end_matches("/**").contains("**") {
+            return refuse(
+                "has `**`; a `*` stands for part of one name, and only a final `/*` goes deeper",
+            );
         }
         let mut tidy = start.to_owned();
         for name in names.filter(|name| !matches!(*name, "" | ".")) {
@@ -209,6 +221,9 @@ mod tests {
             ("/a/tmp*.o", "/a/t*.o", false),
             ("/a/x*x", "/a/x", false),
             ("/*", "$HOME/a", false),
+            ("/a/?*", "/a/x_9fQk2z", true),
+            ("/a/?*", "/a/.profile", false),
+            ("/a/?*", "/a/bin", false),
         ] {
             assert_eq!(PathPattern::spelling_covers(pattern, path), covered, "{pattern} {path}");
         }
@@ -217,7 +232,18 @@ mod tests {
     #[test]
     fn typed_paths_are_tidied_or_refused() {
         assert_eq!("/a//b/./**/".parse::<PathPattern>().unwrap().0, "/a/b/*");
-        for bad in ["", "a", "~/a", "$HOMES/a", "/a/../b", r"/a/\x2e\x2e", r"/a\b", r"/a\x2fb"] {
+        for bad in [
+            "",
+            "a",
+            "~/a",
+            "$HOMES/a",
+            "/a/../b",
+            r"/a/\x2e\x2e",
+            r"/a\b",
+            r"/a\x2fb",
+            "/**/a",
+            "/a**",
+        ] {
             assert!(bad.parse::<PathPattern>().is_err(), "{bad}");
         }
     }

@@ -89,6 +89,11 @@ impl Policy {
         self.incomplete.is_empty()
     }
 
+    /// Whether it has restrictions and no programs, and so limits nothing else.
+    pub fn only_restricts(&self) -> bool {
+        self.programs.is_empty() && self.restrictions != Restrictions::default()
+    }
+
     /// The programs, with the launched ones first.
     pub fn programs_in_order(&self) -> impl Iterator<Item = (&PathPattern, &Program)> {
         let (launched, rest): (Vec<_>, Vec<_>) =

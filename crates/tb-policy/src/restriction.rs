@@ -54,7 +54,7 @@ impl FromStr for Matter {
     type Err = BadWord;
 
     fn from_str(text: &str) -> Result<Self, BadWord> {
-        let words = text.trim_start().split_once(' ').map(|(verb, rest)| (verb, rest.trim_start()));
+        let words = text.trim().split_once(' ').map(|(verb, rest)| (verb, rest.trim_start()));
         match words.filter(|(verb, rest)| !verb.contains('(') && !rest.is_empty()) {
             None => text.parse().map(Self::Call),
             Some((verb, rest))

@@ -45,6 +45,8 @@ const FOREIGN_FUNCTIONS: &[&str] = &[
     "threadbox::",
     "_",
 ];
+/// What a Rust thread's closure is inlined into, so that its code is the user's.
+const THREAD_BODY: &str = "::__rust_begin_short_backtrace";
 const SYSTEM_DIRECTORIES: &[&str] = &["/usr/lib", "/lib"];
 const SYSTEM_LIBRARIES: &[&str] = &["libc.so", "libc-", "ld-", "libstdc++", "libgcc_s", "libstd-"];
 /// A saved stack must fit in one frame of a trace, whatever its names.
@@ -67,6 +69,13 @@ fn text(bytes: &[u8]) -> String {
     escape(&bytes[..bytes.len().min(MAX_BYTES)])
 }
 
+/// C's `f` is also the mangled name of the type `float`, so only a function's prefix counts.
+fn demangled(name: &str) -> String {
+    let rust = rustc_demangle::try_demangle(name).map(|it| format!("{it:#}")).ok();
+    let cpp = || cpp_demangle::Symbol::new(name).ok()?.demangle().ok();
+    rust.or_else(|| name.starts_with("_Z").then(cpp)?).unwrap_or_else(|| name.to_owned())
+}
+
 impl Symbols {
     pub(crate) fn forget(&mut self) {
         self.symbolizer = Symbolizer::new();
@@ -81,6 +90,9 @@ impl Symbols {
     fn look_up(&self, module: &Module, address: u64) -> Vec<Frame> {
         let is_system = is_system_library(&module.path);
         let frame = |function: Option<&str>, code: Option<&CodeInfo>| {
+            let function = function.map(demangled);
+            let function =
+                function.as_deref().filter(|name| code.is_some() || !name.ends_with(THREAD_BODY));
             let place =
                 code.and_then(|code| Some((code.to_path(), code.line.filter(|&it| it > 0)?)));
             let is_foreign = match (&place, function) {

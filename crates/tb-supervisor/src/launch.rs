@@ -26,7 +26,7 @@ use nix::{
 };
 use tb_policy::{Variables, text::Printable};
 
-use crate::{Invoker, Signals, Task, proc::pid};
+use crate::{Invoker, Signals, Task, proc::pid, session};
 
 /// How a program ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,6 +92,8 @@ pub struct Launch {
 /// may be able to make no call at all.
 #[repr(C)]
 struct Mailbox {
+    /// The child's id, where that is not the first that tb forked.
+    task: AtomicI32,
     is_released: AtomicBool,
     /// 0 until the child is prepared. Then 1, or 2 more than the descriptor that it has for tb.
     prepared: AtomicI32,
@@ -166,19 +168,21 @@ impl Launch {
         let (tb, [a, b, c]) = (Pid::this(), *crate::filter::LAUNCH_KEY);
 
         // The child shares tb's descriptors until it execs, which is how it hands one over.
-        // SAFETY: this is a fork, and the child makes only plain syscalls until it execs or exits.
-        let task = Errno::result(unsafe {
-            libc::syscall(libc::SYS_clone, libc::CLONE_FILES | libc::SIGCHLD, 0, 0, 0, 0)
-        })?;
-        if task != 0 {
-            return Ok(Child { task: task as Task, name: self.command[0].clone(), mailbox });
+        // SAFETY: the child makes only plain syscalls until it execs or exits.
+        let first = unsafe { session::fork(0) }?;
+        if first != 0 {
+            let task = if signals.is_relayed() { mailbox.successor_of(first)? } else { first };
+            return Ok(Child { task, name: self.command[0].clone(), mailbox });
         }
+        // SAFETY: as above.
+        let session = if signals.is_relayed() { unsafe { session::begin() } } else { Ok(()) };
+        mailbox.task.store(Pid::this().as_raw(), SeqCst);
         while !mailbox.is_released.load(SeqCst) && Pid::parent() == tb {
             sleep(PAUSE);
         }
         let set_up = || {
             mailbox.is_released.load(SeqCst).then_some(()).ok_or(Errno::ESRCH)?;
-            signals.restore()?;
+            session.and_then(|()| signals.restore())?;
             prepare().map(|descriptor| {
                 mailbox.prepared.store(descriptor.map_or(1, |descriptor| descriptor + 2), SeqCst)
             })
@@ -226,6 +230,25 @@ impl Mailbox {
         // SAFETY: the new mapping is zeroed, which is a valid `Mailbox`, and is never unmapped.
         Ok(unsafe { mmap_anonymous(None, size, protection, MapFlags::MAP_SHARED)?.cast().as_ref() })
     }
+
+    fn successor_of(&self, keeper: Task) -> io::Result<Task> {
+        while self.task.load(SeqCst) == 0 {
+            is_alive(keeper).then(|| sleep(PAUSE)).ok_or_else(killed)?;
+        }
+        Ok(self.task.load(SeqCst) as Task)
+    }
+}
+
+/// How to ask whether a child has ended, and leave it to be waited for.
+const PEEK: WaitPidFlag =
+    WaitPidFlag::WEXITED.union(WaitPidFlag::WNOHANG).union(WaitPidFlag::WNOWAIT);
+
+fn is_alive(child: Task) -> bool {
+    waitid(Id::Pid(pid(child)), PEEK) == Ok(WaitStatus::StillAlive)
+}
+
+fn killed() -> io::Error {
+    io::Error::other("it was killed")
 }
 
 impl Child {
@@ -233,13 +256,10 @@ impl Child {
     pub fn release(&self) -> Result<Option<OwnedFd>, LaunchError> {
         self.mailbox.is_released.store(true, SeqCst);
         loop {
-            let has_ended = waitid(
-                Id::Pid(pid(self.task)),
-                WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT,
-            );
-            match (self.mailbox.prepared.load(SeqCst), has_ended) {
-                (0, Ok(WaitStatus::StillAlive)) => sleep(PAUSE),
-                (0, _) => return self.check().and(Err(io::Error::other("it was killed").into())),
+            let is_alive = is_alive(self.task);
+            match (self.mailbox.prepared.load(SeqCst), is_alive) {
+                (0, true) => sleep(PAUSE),
+                (0, false) => return self.check().and(Err(killed().into())),
                 (1, _) => return Ok(None),
                 (descriptor, _) => {
                     // SAFETY: the child opened it in the table that it shares with tb, and leaves it to tb.
@@ -264,6 +284,15 @@ impl Child {
             }
             (libc::EBUSY, _) => Err(LaunchError::ListenerTaken),
             (errno, _) => Err(io::Error::from_raw_os_error(errno).into()),
+        }
+    }
+
+    /// Waits for those of tb's other children that have ended, such as orphans that came to it.
+    pub fn reap_others(&self) {
+        while let Ok(Some(other)) = waitid(Id::All, PEEK).map(|status| status.pid())
+            && other != pid(self.task)
+        {
+            let _ = nix::sys::wait::waitpid(other, None);
         }
     }
 

@@ -8,6 +8,7 @@ mod interrupted;
 mod launch;
 mod listener;
 pub mod proc;
+mod session;
 mod signals;
 mod supervisor;
 mod tracee;

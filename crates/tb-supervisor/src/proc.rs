@@ -3,7 +3,10 @@
 use std::{fs, io::IoSliceMut};
 
 use nix::{
-    sys::uio::{RemoteIoVec, process_vm_readv},
+    sys::{
+        signal::{Signal, kill},
+        uio::{RemoteIoVec, process_vm_readv},
+    },
     unistd::Pid,
 };
 
@@ -121,4 +124,12 @@ pub fn family(root: Task) -> Vec<(Task, Option<Task>)> {
         next += 1;
     }
     family
+}
+
+/// Signals all of tb's descendants and the `others`, each once.
+pub fn signal_descendants(others: impl IntoIterator<Item = Task>, signal: Signal) {
+    let descendants = family(std::process::id()).into_iter().skip(1).map(|(process, _)| process);
+    for process in descendants.chain(others).collect::<foldhash::HashSet<_>>() {
+        let _ = kill(pid(process), signal);
+    }
 }

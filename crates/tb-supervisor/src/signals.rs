@@ -7,7 +7,6 @@ use std::{
 };
 
 use nix::{
-    errno::Errno,
     fcntl::OFlag,
     sys::{
         signal::{SigHandler, SigSet, SigmaskHow, Signal, Signal::*, kill, signal},
@@ -38,6 +37,13 @@ static NOTE_SIGPIPE: extern "C" fn() = {
 
 /// The user asked tb to stop, with no program of tb's own left to pass that on to.
 pub struct Stop;
+
+impl Stop {
+    /// What is sent to processes that must end with tb, when it has been asked this often.
+    pub fn signal(times_asked: u32) -> Signal {
+        if times_asked == 1 { SIGTERM } else { SIGKILL }
+    }
+}
 
 enum Source {
     Kernel(SignalFd),
@@ -87,6 +93,11 @@ impl Signals {
         Ok(Self { pending: source(&held)?, inherited_mask, inherited_sigchld })
     }
 
+    /// Whether a launched program's terminal is tb's own making, and so ends with tb.
+    pub fn is_relayed(&self) -> bool {
+        matches!(self.pending, Source::Relay(_))
+    }
+
     /// Keeps Ctrl-Z from stopping tb before the program, which cannot act on it without tb.
     pub(crate) fn hold_stops(&self) -> io::Result<()> {
         Ok(SigSet::from_iter(STOPS).thread_block()?)
@@ -105,11 +116,6 @@ impl Signals {
         unsafe {
             signal(SIGPIPE, if ignored { SigHandler::SigIgn } else { SigHandler::SigDfl })?;
             signal(SIGCHLD, self.inherited_sigchld)?;
-        }
-        if let Source::Relay(_) = self.pending {
-            nix::unistd::setsid()?;
-            // SAFETY: the request takes a number.
-            Errno::result(unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCSCTTY, 0) })?;
         }
         self.inherited_mask.thread_set_mask()
     }

@@ -6,18 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{
-    errno::Errno,
-    sys::signal::{Signal, kill},
-};
+use nix::{errno::Errno, sys::signal::Signal};
 use tb_abi::spec::COMPAT;
 use tb_policy::{Syscall, filter::NATIVE_ARCHITECTURE};
 
 use crate::{
-    Child, Launch, LaunchError, Signals, Status,
+    Child, Launch, LaunchError, Signals, Status, Stop,
     interrupted::ERESTARTNOINTR,
     listener::{Listener, Request},
-    proc::{self, pid},
+    proc,
     tracer::{Stopped, Tracer},
     waker::Waker,
 };
@@ -158,7 +155,6 @@ impl<'a> Supervisor<'a> {
         Self {
             signals,
             child: None,
-
             tracer,
             ending,
             has_children: false,
@@ -260,12 +256,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn signal_tree(&self, signal: Signal) {
-        let descendants =
-            proc::family(std::process::id()).into_iter().skip(1).map(|(process, _)| process);
-        for process in descendants.chain(self.tracer.processes()).collect::<foldhash::HashSet<_>>()
-        {
-            let _ = kill(pid(process), signal);
-        }
+        proc::signal_descendants(self.tracer.processes(), signal);
     }
 
     /// Does everything but answer calls.
@@ -318,7 +309,6 @@ impl<'a> Supervisor<'a> {
             return self.tracer.detach();
         }
         // What the program left behind cannot run without tb.
-        let signal = if self.times_asked_to_stop == 1 { Signal::SIGTERM } else { Signal::SIGKILL };
-        self.signal_tree(signal);
+        self.signal_tree(Stop::signal(self.times_asked_to_stop));
     }
 }

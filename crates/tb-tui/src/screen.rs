@@ -91,7 +91,7 @@ impl Screen {
     }
 
     /// Shows the model until the user has quit and the source has ended, or until `abandoned`. It
-    /// passes `stop` the signals that should end the source. Returns how many violations were left.
+    /// passes `stop` the signals that should end the source. Returns what the user last saw.
     ///
     /// The calling thread takes the signals that end a program, so all others must block them.
     pub fn run(
@@ -100,7 +100,7 @@ impl Screen {
         (commands, inputs): (mpsc::Sender<Input>, mpsc::Receiver<Input>),
         stop: impl Fn(Signal),
         abandoned: impl Fn() -> bool,
-    ) -> io::Result<usize> {
+    ) -> io::Result<Arc<Snapshot>> {
         let (publish, snapshots) = watch::channel(Arc::<Snapshot>::default());
         std::thread::spawn(move || {
             model.run(&inputs, |model| {
@@ -117,7 +117,7 @@ impl Screen {
         if shown.is_err() {
             ENDINGS.into_iter().for_each(stop);
         }
-        shown.map(|()| self.app.snapshot.violation_count)
+        shown
     }
 
     async fn show(
@@ -126,7 +126,7 @@ impl Screen {
         commands: &mpsc::Sender<Input>,
         stop: &impl Fn(Signal),
         abandoned: impl Fn() -> bool,
-    ) -> io::Result<()> {
+    ) -> io::Result<Arc<Snapshot>> {
         let Self { console, app, questions: (_, questions) } = self;
         let [interrupt, terminate, hang_up, quit, resize] =
             TAKEN.map(|it| signal(SignalKind::from_raw(it as i32)));
@@ -144,7 +144,7 @@ impl Screen {
             )
         };
         let mut terminal = canvas(console.size())?;
-        let (mut buffer, mut typed) = (vec![0; 16 << 10], Vec::new());
+        let (mut buffer, mut typed, mut last_seen) = (vec![0; 16 << 10], Vec::new(), None);
         let (mut draw_at, mut drawn) = (Some(Instant::now()), Instant::now());
         let (mut endings, mut end_at, mut is_hung_up) = (ENDINGS.into_iter().cycle(), None, false);
         let far = || Instant::now() + Duration::from_secs(86_400);
@@ -200,8 +200,10 @@ impl Screen {
                     Effect::Type(bytes) => typed.extend(bytes),
                 }
             }
+            // What the program does about being told to end is tb's doing.
+            last_seen = last_seen.or_else(|| app.is_quitting.then(|| app.snapshot.clone()));
             if abandoned() || (app.is_quitting && app.snapshot.ending.is_some()) {
-                return Ok(());
+                return Ok(last_seen.unwrap_or_default());
             }
             app.question.take_if(|_| app.is_quitting || app.snapshot.ending.is_some());
             end_at = end_at.or(app.is_quitting.then(Instant::now));

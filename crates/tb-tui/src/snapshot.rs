@@ -61,11 +61,11 @@ pub struct Snapshot {
     pub(crate) rows: Vec<Row>,
     /// The newest first.
     pub(crate) violations: Vec<Violation>,
-    pub(crate) violation_count: usize,
+    pub violation_count: usize,
     pub(crate) learned: Policy,
     pub(crate) variables: Variables,
     pub(crate) has_policy: bool,
-    pub(crate) unsaved: usize,
+    pub unsaved: usize,
     pub(crate) is_paused: bool,
     /// How many of a trace's events have been played, and how many it has.
     pub(crate) replay: Option<(usize, usize)>,

@@ -105,7 +105,7 @@ impl Report {
             Change::Grew => "Grew",
             Change::Changed => "Changed",
             Change::Shrank if self.is_check => "Could be dropped",
-            Change::Shrank => "Dropped",
+            Change::Shrank => "Shrank",
         }
     }
 

@@ -125,5 +125,17 @@ pub(super) fn find<'a>(source: &'a Source) -> Vec<Call<'a>> {
         };
         Some(Call { node: arguments, promises, label })
     };
-    source.nodes().flat_map(shapes).filter_map(read).collect()
+    // The body of a C macro is not parsed, so a call in one can only be reported.
+    let in_macro = |node: Node<'a>| {
+        let is_it = node.kind() == "preproc_arg"
+            && source
+                .text(node)
+                .split(|byte| !byte.is_ascii_alphanumeric() && *byte != b'_')
+                .any(|word| word == FUNCTIONS[0]);
+        is_it.then_some(Call { node, promises: None, label: None })
+    };
+    source
+        .nodes()
+        .flat_map(|node| shapes(node).into_iter().filter_map(read).chain(in_macro(node)))
+        .collect()
 }

@@ -10,13 +10,15 @@ use std::{
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tb_abi::maps::Progress;
-use tb_supervisor::{Child, Ending, Signals};
+use tb_supervisor::{Child, Ending, Signals, Stop, proc};
 
 use super::load::Probes;
 
 /// How often the ring is read when nothing asks for it sooner.
 const POLL_MILLISECONDS: u8 = 20;
 const TICK: Duration = Duration::from_millis(250);
+/// After this, a process must be one that tb may not signal.
+const TIMES_TO_SIGNAL: u32 = 3;
 const EXITED: u64 = 1;
 const BATCH_BYTES: usize = 64 * 1024;
 /// Up to 1 GiB may wait to be decoded.
@@ -87,13 +89,21 @@ pub(super) fn run(
     }
 
     let (mut status, mut notice_due, mut ticked) = (None, None, Instant::now());
-    let (mut unended, mut is_busy) = (subject.processes.len(), false);
+    let (mut unended, mut is_busy, mut times_asked) = (subject.processes.len(), false, 0);
     loop {
         let mut running = subject.child.filter(|_| status.is_none());
         if let Some(child) = running.take_if(|_| unended == 0) {
             (status, notice_due) = (Some(child.wait()?), Some(Instant::now() + Ending::GRACE));
         }
-        let is_stopped = signals.forward(running.map(|child| child.task))?.is_some();
+        let mut is_stopped = signals.forward(running.map(|child| child.task))?.is_some();
+        if let Some(child) = subject.child.filter(|_| signals.is_relayed()) {
+            child.reap_others();
+            // What the program left behind is about to lose its terminal.
+            if is_stopped && times_asked < TIMES_TO_SIGNAL {
+                (times_asked, is_stopped) = (times_asked + 1, false);
+                proc::signal_descendants([], Stop::signal(times_asked));
+            }
+        }
         let never_started = subject.child.is_some_and(|child| child.check().is_err());
         // Whatever this counts is in the ring by now.
         let progress = probes.progress();

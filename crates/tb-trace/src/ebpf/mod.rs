@@ -127,6 +127,10 @@ impl Recorder {
         sink: &mut dyn Sink,
     ) -> Result<Ending, LaunchError> {
         let filter = stance.filter();
+        if signals.is_relayed() {
+            // Orphans then come to tb, which ends them when the user quits.
+            nix::sys::prctl::set_child_subreaper(true).map_err(io::Error::from)?;
+        }
         // SAFETY: the closure only makes syscalls.
         let child = unsafe {
             launch.spawn(signals, || {

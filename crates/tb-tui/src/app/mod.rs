@@ -135,7 +135,11 @@ impl App {
         self.lay_out();
         let Size { width, height } = self.program_size();
         self.program.iter_mut().for_each(|program| program.screen_mut().set_size(height, width));
-        self.tab = if self.tabs().contains(&self.tab) { self.tab } else { Tab::Events };
+        let wanted = if matches!(self.mode, Mode::Typing) { Tab::Program } else { self.tab };
+        self.tab = [wanted, self.tab]
+            .into_iter()
+            .find(|tab| self.tabs().contains(tab))
+            .unwrap_or(Tab::Events);
     }
 
     fn lay_out(&mut self) {
