@@ -49,7 +49,7 @@ fn check_run(arguments: &Check, old: &Loaded, options: Options) -> Result<Report
     let (mut observations, ending) = record(arguments)?;
     let learned = observations.learn();
     let options = Options { by_thread: arguments.by_thread, ..options };
-    let mut findings = tb_diff::check_run(old.side(), &mut observations, &learned.policy, options)?;
+    let mut findings = tb_diff::check_run(old.side(), &mut observations, &learned, options)?;
     // Freeing a large recording piece by piece takes longer than exiting.
     std::mem::forget(observations);
 

@@ -23,8 +23,7 @@ const POOLED_PROGRAMS: &[(&str, &str)] =
 /// What moves between a program's threads, if its runtime is known for that.
 fn roaming_work(learned: &Learned, path: &PathPattern, thread: &str) -> Option<&'static str> {
     let by_name = POOLS.iter().find(|(start, _)| thread.starts_with(start));
-    let by_program =
-        || POOLED_PROGRAMS.iter().find(|(name, _)| path.as_str().rsplit('/').next() == Some(name));
+    let by_program = || POOLED_PROGRAMS.iter().find(|(name, _)| path.file_name() == *name);
     let is_go = || learned.executables.get(path).is_some_and(|file| executable::is_go(file));
     let unnamed = thread.starts_with(UNNAMED);
     by_name

@@ -77,8 +77,16 @@ pub(crate) fn read_usable(path: &Path, from_outside: bool) -> Result<(Policy, St
     Ok((policy, text))
 }
 
+/// A policy's name with another ending in place of `.toml`, or after any other.
+fn with_ending(policy: &Path, ending: &str) -> PathBuf {
+    match policy.extension().is_some_and(|it| it == "toml") {
+        true => policy.with_extension(ending),
+        false => policy.with_added_extension(ending),
+    }
+}
+
 pub(crate) fn evidence_path(policy: &Path) -> PathBuf {
-    policy.with_extension("why.json")
+    with_ending(policy, "why.json")
 }
 
 /// The evidence beside a policy, if there is any.
@@ -135,7 +143,7 @@ impl Destination {
 
     /// The file beside this one that has `label` before its extension.
     pub(crate) fn beside(&self, label: &str) -> Self {
-        self.sibling(self.name.with_extension(format!("{label}.toml")))
+        self.sibling(with_ending(&self.name, &format!("{label}.toml")))
     }
 
     fn sibling(&self, name: PathBuf) -> Self {

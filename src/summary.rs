@@ -117,8 +117,8 @@ pub(crate) fn print(
 ) -> io::Result<()> {
     let mut text = Vec::new();
     let out = &mut text;
-    let launched = learned.policy.launched.first().map_or("the program", |path| path.as_str());
-    let launched = Printable(launched.rsplit('/').next().unwrap_or(launched));
+    let launched = learned.policy.launched.first().map_or("the program", |path| path.file_name());
+    let launched = Printable(launched);
     writeln!(out, "{BOLD}tb:{BOLD:#} {launched} {}", how_it_ended(ending.status))?;
     programs(out, learned)?;
     for note in notes(learned, ending) {

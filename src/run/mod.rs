@@ -21,6 +21,7 @@ use crate::{
     FAILED_AROUND_PROGRAM,
     cli::{DEFAULT_POLICY, Enforcer, Recording, Run},
     collector::Collector,
+    learn::allows_io_uring,
     sources,
     store::{self, Destination},
     terminal::{WARNING, counted, say, shown},
@@ -30,7 +31,8 @@ fn complain(enforcement: &Enforcement) -> Result<u8> {
     let (Enforcement { policy, launch, .. }, text) = (enforcement, enforcement.text());
     let sandbox = Sandbox::new(policy, enforcement.mechanism(), launch, Options::default())?;
     let mut collector = Collector::new(None, None)?;
-    let ending = sources::launch(launch, &Recording::quiet(), &mut collector)?;
+    let recording = Recording { allow_io_uring: allows_io_uring(policy), ..Recording::quiet() };
+    let ending = sources::launch(launch, &recording, &mut collector)?;
     let (mut observations, _) = collector.finish();
     let complaints = sandbox.complaints(&mut observations);
     match complaints.len() {
@@ -168,8 +170,7 @@ impl Enforcement {
     ) -> Result<Ending> {
         let (Run { ask, audit, .. }, mut text) = (&self.arguments, self.text());
         // Enforcing needs no root, and tb acts on files only as the program's own user.
-        self.launch.become_user()?;
-        let invoker = self.launch.invoker.clone().map(Invoker::assumed);
+        let invoker = self.launch.invoker.clone().map(Invoker::assume).transpose()?;
         let launch = Launch { invoker, command: self.launch.command.clone() };
         let destination = (*ask && asker.is_none()).then(|| Destination::new(text.path, None));
         let prompt = destination.transpose()?.map(Prompt::new).map(Arc::new);

@@ -34,7 +34,7 @@ fn choices(question: &Question) -> Vec<(char, String, Answer)> {
 impl Asker for OnScreen {
     fn ask(&self, question: &Question) -> Answer {
         let (mut choices, (reply, chosen)) = (choices(question), mpsc::channel());
-        let program = question.deed.program.as_str().rsplit('/').next().unwrap_or_default();
+        let program = question.deed.program.file_name();
         let _ = self.questions.send(tb_tui::Question {
             asker: format!("Thread {} of {program} waits", question.deed.thread),
             call: question.deed.operation.clone(),

@@ -41,7 +41,7 @@ fn line(observation: &Observation, fault: Option<&Fault>, is_json: bool) -> Stri
         object["violation"] = fault.map(ToString::to_string).into();
         return object.to_string();
     }
-    let program = observation.program.as_str().rsplit('/').next().unwrap_or_default();
+    let program = observation.program.file_name();
     let who = format!("{program}[{}]", observation.thread.unwrap_or("loader"));
     let promises = joined(&cause.needs.promises);
     let site = cause.site().map_or(String::new(), |site| format!("  at {site}"));

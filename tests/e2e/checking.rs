@@ -348,3 +348,57 @@ fn a_change_cannot_approve_itself_by_widening_the_policy() {
     gate(&[("TB_POLICY", "moved.toml")]).expect(1).reports("all of this one is new");
     gate(&[("TB_BASE", "absent"), approved[0]]).expect(2);
 }
+
+#[test]
+fn a_promise_that_outlasts_start_up_is_growth() {
+    let scratch = Scratch::new();
+    let build = |steps: &str| {
+        let source = format!(
+            "#include <fcntl.h>\n#include <unistd.h>\n#define OPEN close(open(\"input.txt\", 0));\n\
+             #define WAIT read(0, &c, 1);\nint main() {{ char c; {steps} }}"
+        );
+        scratch.write("app.c", source);
+        succeed(&mut scratch.command(&["gcc", "-w", "-o", "app", "app.c"]));
+    };
+    build("OPEN WAIT");
+    scratch.learn(&["./app"]);
+    check(&scratch, &["--", "./app"]).expect(0);
+    build("WAIT OPEN");
+    check(&scratch, &["--", "./app"]).expect(1).reports("pledge rpath after start-up");
+}
+
+#[test]
+fn a_starred_program_is_learned_into() {
+    let scratch = Scratch::new();
+    scratch.write("other", "");
+    scratch.learn(&["cat", "input.txt"]);
+    scratch.write("tb.toml", scratch.read("tb.toml").replace("/usr/bin/cat", "/usr/bin/ca*"));
+    scratch.try_learn(&["--", "cat", "other"]).expect(0);
+    assert_eq!(scratch.report("tb.toml").programs.len(), 1);
+    check(&scratch, &["--", "cat", "input.txt", "other"]).expect(0);
+}
+
+#[test]
+fn a_star_stands_for_no_secret_and_a_temporary_name_for_no_older_file() {
+    let scratch = Scratch::new();
+    let tb = |arguments: &[&str]| {
+        run(scratch.command(&[&[TB], arguments].concat()).env("HOME", scratch.root()))
+    };
+    for (file, entry) in [
+        (".netrc", r#""$HOME/.*" = ["read"]"#),
+        ("tmpnotes", r#""$HOME/tmp*" = ["read", "create"]"#),
+    ] {
+        scratch.write(file, "");
+        tb(&["learn", "--replace", "--", "cat", "input.txt"]).expect(0);
+        let known = r#""$HOME/input.txt" = "#;
+        scratch.write(
+            "tb.toml",
+            scratch.read("tb.toml").replacen(known, &format!("{entry}\n{known}"), 1),
+        );
+        assert!(scratch.read("tb.toml").contains(entry));
+        tb(&["run", "--", "cat", file]).expect(1);
+        tb(&["check", "--", "cat", file]).expect(1).reports(&format!("read $HOME/{file}"));
+        tb(&["learn", "--", "cat", file]).expect(0);
+        tb(&["run", "--", "cat", file]).expect(0);
+    }
+}

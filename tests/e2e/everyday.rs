@@ -114,3 +114,12 @@ fn complaints_add_to_an_entry_that_is_there() {
     let said = scratch.tb(&["run", "--complain", "--", "/usr/bin/python3", "-c", widens, "more"]);
     said.expect(0).says(r#"add  "write",  to "$CWD/input.txt" in"#);
 }
+
+#[test]
+fn a_process_directory_is_not_all_of_proc() {
+    let (scratch, own) = (Scratch::new(), format!("/proc/{}", std::process::id()));
+    let open = ["sh", "-c", ": < $0", &own];
+    assert_eq!(scratch.learn(&open).launched().access("/proc/*"), "");
+    scratch.tb(&[&["run", "--"], &open[..]].concat()).expect(0);
+    scratch.tb(&["run", "--", "sh", "-c", ": < /proc/version"]).expect(2);
+}

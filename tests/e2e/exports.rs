@@ -68,6 +68,9 @@ fn what_is_denied_is_not_exported() {
     let denials = "[deny]\nwrite = 'EIO'\n'read $CWD/input.txt' = 'ENOENT'\n";
     scratch.write("tb.toml", scratch.read("tb.toml") + denials);
     assert_eq!(has(&exports()), [false; 2]);
+    scratch.write("tb.toml", scratch.read("tb.toml") + "setuid = 'EPERM'\n");
+    let profile = scratch.tb(&["export", "oci"]).says("denies setresuid setuid").stdout;
+    assert!(!profile.contains("\"setuid\"") && profile.contains("\"setgid\""));
     scratch
         .tb(&["export", "pledge"])
         .says("only `tb run` holds: deny write; deny read $CWD/input.txt");

@@ -117,3 +117,17 @@ fn doctor_names_what_is_lost_and_the_remedy() {
         "{as_user}"
     );
 }
+
+#[test]
+fn a_process_whose_first_thread_has_exited_is_named() {
+    let scratch = Scratch::new();
+    let source = "#include <pthread.h>\n#include <unistd.h>\nvoid *stay(void *it) { read(0, &it, 1); _exit(0); }\n\
+        int main() { pthread_t it; pthread_create(&it, 0, stay, 0); pthread_exit(0); }";
+    scratch.write("app.c", source);
+    scratch.command(&["gcc", "-w", "-pthread", "-o", "app", "app.c"]).status().unwrap();
+    let mut app = scratch.command(&["./app"]).stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let id = app.id().to_string();
+    wait_until("its first thread has exited", || has_ended(&id));
+    scratch.tb(&["learn", "--pid", &id]).expect(125).says("first thread");
+    app.wait().unwrap();
+}

@@ -187,3 +187,16 @@ exit_group(0) = ?
     scratch.tb(&["learn", "--from", "log"]).expect(0);
     assert!(scratch.report("tb.toml").launched().syscalls.contains("futex"));
 }
+
+#[test]
+fn a_run_that_is_appended_after_a_summary_is_read() {
+    let scratch = Scratch::new();
+    scratch.write("other", "");
+    for file in ["input.txt", "other"] {
+        succeed(
+            &mut scratch.command(&["strace", "-f", "-y", "-C", "-A", "-o", "log", "cat", file]),
+        );
+    }
+    scratch.tb(&["learn", "--from", "log"]).expect(0);
+    assert_eq!(scratch.report("tb.toml").launched().access("$CWD/other"), "read");
+}

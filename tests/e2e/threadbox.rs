@@ -117,3 +117,15 @@ fn a_label_is_read_from_an_strace_log() {
     scratch.tb(&["learn", "--from", "log"]).expect(0);
     assert_eq!(scratch.report("tb.toml").launched().thread("worker").threadbox, ["rpath"]);
 }
+
+#[test]
+fn a_declared_thread_gets_no_ring_though_the_policy_has_one() {
+    let (scratch, program) = (Scratch::new(), fixture("promises"));
+    scratch.try_learn(&["--", &program, "do", "", "io_uring"]).expect(1);
+    scratch.write(
+        "tb.toml",
+        scratch.read("tb.toml").replace("\"exit\",", "\"exit\", \"io_uring_setup\","),
+    );
+    assert!(scratch.read("tb.toml").contains("io_uring_setup"));
+    scratch.tb(&["run", "--", &program, "do", "", "io_uring"]).expect(1);
+}

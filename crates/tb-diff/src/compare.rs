@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tb_policy::{
-    Limits, PathPattern, Paths, Policy, Program,
+    Access, Limits, PathPattern, Paths, Policy, Program,
     grant::{Grant, PathIndex, is_temporary, lasting_and_temporary},
 };
 
@@ -56,21 +56,24 @@ impl<'a> Pair<'a, '_> {
     }
 
     /// The grants that hold for files which were there before the run, where the partner's do not.
-    fn older_files(&self, is_run: bool) -> Vec<Grant<'a>> {
+    fn older_files(&self, is_run: bool) -> BTreeSet<(&'a PathPattern, Access)> {
         let has_any = |paths: &Paths| {
             paths.keys().any(|it| it.as_str().contains('*') && is_temporary(paths, it))
         };
-        if is_run || !(has_any(&self.held.paths) || has_any(&self.held.runtime.paths)) {
-            return Vec::new();
+        if !(has_any(&self.held.paths) || has_any(&self.held.runtime.paths)) {
+            return BTreeSet::new();
         }
         let (held, wanted) = (self.held.all_paths(), self.wanted.all_paths());
         let lasting = lasting_and_temporary(&held).0;
         let (all, lasting) = (PathIndex::new(&held), PathIndex::new(&lasting));
-        let is_wider = |grant: &Grant| {
-            matches!(*grant, Grant::Path(path, access) | Grant::RuntimePath(path, access)
-                if !lasting.covers(path, access) && all.covers(path, access) && !is_temporary(&wanted, path))
+        let is_wider = |&(path, access): &(&PathPattern, Access)| {
+            all.covers(path, access)
+                && match is_run {
+                    true => !all.covers_in_run(&wanted, path, access),
+                    false => !lasting.covers(path, access) && !is_temporary(&wanted, path),
+                }
         };
-        self.wanted.grants().filter(is_wider).collect()
+        self.wanted.grants().filter_map(Grant::file).filter(is_wider).collect()
     }
 
     /// Promises that both have, and that only the partner gives up after start-up.
@@ -148,14 +151,13 @@ impl<'a> Comparison<'a, '_> {
         let by_thread = !self.is_run() || self.options.by_thread;
         let held = Held::new(pair.held, by_thread, self.is_run());
         let reaches_older = pair.older_files(self.is_run());
-        let is_lacking = |grant| {
+        let is_lacking = |grant: Grant<'a>| {
             // Under a policy, the command itself may always be run, and another entry is a grant.
-            let is_file =
-                matches!(grant, Grant::Path(..) | Grant::RuntimePath(..)) && !self.is_run();
+            let is_file = grant.file().is_some() && !self.is_run();
             // `hide` and `read_only` cover only what there is when a run starts.
             let is_ruled_out = |key| key == "deny" || self.is_run();
             let is_covered = held.covers(grant) || (!is_file && held.covers(pair.translate(grant)));
-            (!is_covered || reaches_older.contains(&grant))
+            (!is_covered || grant.file().is_some_and(|it| reaches_older.contains(&it)))
                 && !limits.against(grant).is_some_and(is_ruled_out)
         };
         // What a run was excused, or used only a part of, it still cannot do without.
@@ -248,12 +250,7 @@ impl<'a> Comparison<'a, '_> {
             false => restrictions::drafts(&self.old.restrictions, &self.new.restrictions),
         };
         if self.new.only_restricts() && !self.old.only_restricts() {
-            let what =
-                "everything, as a policy with only restrictions limits nothing else".to_owned();
-            restricted.push(
-                Draft::new(Change::Grew, Kind::Restriction, None, what)
-                    .with_hazard(Some(Hazard::Restriction)),
-            );
+            restricted.push(restrictions::everything_else());
         }
         let grown = if self.old.only_restricts() { Vec::new() } else { self.beyond(Change::Grew) };
         let all = [grown, self.renames(), self.beyond(Change::Shrank), restricted];

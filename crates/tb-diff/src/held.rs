@@ -2,19 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tb_learn::seccomp::Plan;
+use tb_learn::seccomp::{Plan, stand_in};
 use tb_policy::{
     Access, PathPattern, Program, Right, Rule,
     grant::{Grant, PathIndex, Starred},
 };
 
 use crate::arguments::{Arguments, Pattern};
-
-/// The `clone` that a filter allows in place of a `clone3`.
-pub(crate) fn stand_in(rule: Rule) -> Option<Rule> {
-    let is_one = rule.is_narrowed() && rule.call.native_name() == "clone3";
-    is_one.then(|| Rule::spelled(&rule.to_string().replacen("clone3", "clone", 1)))
-}
 
 /// Whether the rules allow all that `wanted` does, one alone or several together.
 pub(crate) fn allows(rules: &BTreeSet<Rule>, wanted: Rule) -> bool {
@@ -87,9 +81,7 @@ impl<'a> Held<'a> {
         let permits = |rules, rule| allows(rules, stand_in(rule).unwrap_or(rule));
         match grant {
             Grant::Pledge(promise) => self.program.pledge.contains(&promise),
-            Grant::Network(endpoint) => {
-                endpoint.and_wider().iter().any(|wider| self.program.network.contains(wider))
-            }
+            Grant::Network(endpoint) => self.program.covers_endpoint(endpoint),
             // Whether a file is libc's or the program's own can differ between runs.
             Grant::Path(path, access) if !self.is_run => self.paths.covers(path, access),
             Grant::Path(path, access) | Grant::RuntimePath(path, access) => {

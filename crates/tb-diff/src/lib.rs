@@ -12,7 +12,7 @@ mod restrictions;
 mod run;
 mod seccomp;
 
-use tb_learn::Observations;
+use tb_learn::{Learned, Observations};
 use tb_policy::{Policy, Variables, evidence::Evidence};
 
 use self::{compare::Comparison, pairing::Pairing, run::Run};
@@ -63,21 +63,21 @@ pub fn compare(
     Ok(finding::finish(drafts, evidence, options))
 }
 
-/// The same for a recorded run, of which `learned` is the policy. Each observation is held against
+/// The same for a recorded run, from which `learned` was derived. Each observation is held against
 /// `old`, so a directory that `learned` folds is no growth if `old` lists its files.
 pub fn check_run(
     old: Side,
     observations: &mut Observations,
-    learned: &Policy,
+    learned: &Learned,
     options: Options,
 ) -> Result<Vec<Finding>, Error> {
     let Side::Policy(old) = old else {
-        return compare(old, Side::Policy(learned), || observations.evidence(), options);
+        return compare(old, Side::Policy(&learned.policy), || observations.evidence(), options);
     };
-    let pairing = Pairing::new(old, learned, observations.variables());
+    let pairing = Pairing::new(old, &learned.policy, observations.variables());
     let Run { needs, evidence } = Run::new(old, &pairing, observations, learned);
     let drafts =
-        Comparison { old, new: &needs, pairing: &pairing, options, learned: Some(learned) }
+        Comparison { old, new: &needs, pairing: &pairing, options, learned: Some(&learned.policy) }
             .drafts();
     Ok(finding::finish(drafts, || evidence, options))
 }

@@ -19,10 +19,6 @@ pub(crate) struct Pairing<'a> {
     pub(crate) of_new: BTreeMap<&'a PathPattern, Partner<'a>>,
 }
 
-fn file_name(path: &PathPattern) -> &str {
-    path.as_str().rsplit('/').next().unwrap_or_default()
-}
-
 /// A launched program that `old` lacks is another build of one that `old` launched and `new` lacks,
 /// as it is for `tb run`: the one with its file name, or else the only one.
 fn rebuilt<'a>(old: &'a Policy, new: &Policy, path: &PathPattern) -> Option<&'a PathPattern> {
@@ -31,7 +27,7 @@ fn rebuilt<'a>(old: &'a Policy, new: &Policy, path: &PathPattern) -> Option<&'a 
     let mut gone = old.launched.iter().filter(is_gone);
     let is_alone = old.launched.len() == 1 && new.launched.len() == 1;
     let is_it = |it: &&PathPattern| {
-        is_alone || PathPattern::spelling_covers(file_name(it), file_name(path))
+        is_alone || PathPattern::spelling_covers(it.file_name(), path.file_name())
     };
     new.launched.contains(path).then(|| gone.find(is_it))?
 }

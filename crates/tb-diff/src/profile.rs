@@ -103,6 +103,10 @@ struct Condition {
     op: Operator,
 }
 
+/// Those that Docker gives a container unless it is told otherwise.
+const DEFAULT_CAPABILITIES: &str = "CAP_AUDIT_WRITE CAP_CHOWN CAP_DAC_OVERRIDE CAP_FOWNER CAP_FSETID CAP_KILL \
+    CAP_MKNOD CAP_NET_BIND_SERVICE CAP_NET_RAW CAP_SETFCAP CAP_SETGID CAP_SETPCAP CAP_SETUID CAP_SYS_CHROOT";
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Circumstances {
@@ -205,7 +209,11 @@ impl Profile {
             if entry.names.is_empty() && entry.name.is_none() {
                 return Err(ProfileError::Nameless);
             }
-            if !entry.includes.caps.is_empty() {
+            let is_default =
+                |name: &String| DEFAULT_CAPABILITIES.split_whitespace().any(|it| it == name);
+            if !entry.includes.caps.iter().all(is_default)
+                || entry.excludes.caps.iter().any(is_default)
+            {
                 profile.capability_rules += 1;
                 continue;
             }

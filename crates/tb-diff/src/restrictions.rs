@@ -23,3 +23,9 @@ pub(crate) fn drafts<'a>(old: &Restrictions, new: &Restrictions) -> Vec<Draft<'a
     });
     lifted.chain(added).chain(errnos).chain(logs).collect()
 }
+
+/// The growth of a policy that has come to have only restrictions.
+pub(crate) fn everything_else<'a>() -> Draft<'a> {
+    let what = "everything, as a policy with only restrictions limits nothing else".to_owned();
+    Draft::new(Change::Grew, Kind::Restriction, None, what).with_hazard(Some(Hazard::Restriction))
+}

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::Bound, path::Path};
 
 use tb_learn::{
-    Observation, Observations, is_on_locale, is_on_time_zone, pledge::Need, reads_limits,
+    Learned, Observation, Observations, is_on_locale, is_on_time_zone, pledge::Need, reads_limits,
 };
 use tb_policy::{
     Access, PathPattern, Pledge, Policy, Program, Promise, Right, Rule, Variables,
@@ -233,7 +233,7 @@ impl Run {
         old: &Policy,
         pairing: &Pairing,
         observations: &mut Observations,
-        learned: &Policy,
+        Learned { policy: learned, start_up_ends, .. }: &Learned,
     ) -> Self {
         let (nothing, variables) = (Program::default(), observations.variables().clone());
         let (mut needs, mut known) = (Policy::default(), foldhash::HashMap::default());
@@ -245,7 +245,7 @@ impl Run {
             let whole = Program {
                 pledge: [Pledge::Stdio].into(),
                 pledge_after_start_up: program.pledge_after_start_up.clone(),
-                start_up_ends: program.start_up_ends.clone(),
+                start_up_ends: start_up_ends[path].clone(),
                 beyond_pledge: program.beyond_pledge.clone(),
                 beyond_threadbox: program.beyond_threadbox.clone(),
                 capsicum: program.capsicum.clone(),

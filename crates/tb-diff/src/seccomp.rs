@@ -18,7 +18,7 @@ fn covers(call: Syscall, held: &Arguments, wanted: &Arguments) -> Result<bool, E
 
 fn allows(profile: &Profile, rule: Rule) -> Result<bool, Error> {
     let wanted = Arguments::any_of([Pattern::needed_for(rule)]);
-    let stand_in = crate::held::stand_in(rule);
+    let stand_in = tb_learn::seccomp::stand_in(rule);
     Ok(match stand_in.filter(|_| profile.hides(rule.call)) {
         Some(older) => allows(profile, older)?,
         None => covers(rule.call, &profile.arguments(rule.call, true), &wanted)?,
@@ -72,7 +72,7 @@ fn beyond_side<'a>(held: Side, profile: &Profile, change: Change) -> Result<Vec<
         let (held, wanted) =
             (listed.remove(&call).unwrap_or_default(), profile.arguments(call, false));
         // One line of a profile holds for both forms of a call.
-        let name = call.to_string().trim_start_matches("i386:").to_owned();
+        let name = call.name_in_own_abi();
         if !covers(call, &held, &wanted)? && reported.insert(name) {
             let is_new = covers(call, &Arguments::default(), &held)?;
             let what =
@@ -92,6 +92,9 @@ pub(crate) fn drafts<'a>(
 ) -> Result<Vec<Draft<'a>>, Error> {
     if let Some(other) = options.mechanism.filter(|&it| it != Mechanism::Seccomp) {
         return Err(Error::NotInProfile(other));
+    }
+    if matches!(new, Side::Policy(policy) if policy.only_restricts()) {
+        return Ok(vec![crate::restrictions::everything_else()]);
     }
     let mut drafts = Vec::new();
     for (held, wanted, change) in [(old, new, Change::Grew), (new, old, Change::Shrank)] {

@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     net::SocketAddr,
     os::{
-        fd::{AsRawFd, FromRawFd, OwnedFd},
+        fd::{AsRawFd, OwnedFd},
         unix::{ffi::OsStrExt, fs::FileTypeExt},
     },
     path::Path,
@@ -20,7 +20,7 @@ use nix::{
     unistd::{self, UnlinkatFlags},
 };
 use tb_policy::{Syscall, event::Operation, signature::Field};
-use tb_supervisor::{Task, Verdict};
+use tb_supervisor::Verdict;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Act {
@@ -162,16 +162,6 @@ pub(crate) fn perform(
         _ => Err(nix::Error::ELOOP),
     }
     .map(|()| Verdict::Done)
-}
-
-/// One of the program's descriptors, for tb.
-pub(crate) fn copy_descriptor(process: Task, descriptor: u64) -> nix::Result<File> {
-    let theirs = tb_supervisor::open_pidfd(process)?;
-    // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
-    unsafe {
-        let copy = libc::syscall(libc::SYS_pidfd_getfd, theirs.as_raw_fd(), descriptor, 0);
-        Ok(File::from_raw_fd(nix::Error::result(copy)? as i32))
-    }
 }
 
 pub(crate) fn bind(

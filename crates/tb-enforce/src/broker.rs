@@ -289,7 +289,9 @@ impl<'a> Broker<'a> {
         link_text: Vec<u8>,
         process: Task,
     ) -> Result<Job, i32> {
-        let copy = |descriptor| acts::copy_descriptor(process, descriptor).map_err(|it| it as i32);
+        let copy = |descriptor| {
+            tb_supervisor::proc::copy_descriptor(process, descriptor).map_err(|it| it as i32)
+        };
         if let Some(descriptor) = self.nameless(call, operation) {
             return copy(descriptor).map(Job::Reopen);
         }

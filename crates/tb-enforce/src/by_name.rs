@@ -1,7 +1,7 @@
 //! `tb run --as threadbox`: holds the threads of a program that declares nothing to the promises
 //! that the policy has for their names.
 
-use std::{fs, path::Path};
+use std::path::Path;
 
 use foldhash::HashMap;
 use tb_abi::{promise::Promises, threadbox::answer};
@@ -31,16 +31,14 @@ pub(crate) struct ByName<'a> {
 }
 
 fn union<'a>(threads: impl Iterator<Item = &'a Thread>) -> Promises {
-    threads
-        .flat_map(|thread| &thread.threadbox)
-        .fold(Promises::NONE, |all, promise| all.with(promise.bit()))
+    Promise::bits(threads.flat_map(|thread| &thread.threadbox))
 }
 
 impl State {
     /// A later name can only take promises away.
     fn named(&mut self, name: Vec<u8>, program: Option<&Program>) {
         let row = thread_row(Some(&name), self.is_first, false);
-        let forked = format!("{row} (forked)");
+        let forked = tb_learn::forked_row(&row);
         let its = union(
             program
                 .into_iter()
@@ -132,7 +130,7 @@ impl<'a> ByName<'a> {
 
     pub(crate) fn executed(&mut self, task: Task, former: Task, entry: Entry) {
         let is_launched = self.tasks.remove(&former).is_none();
-        let executable = fs::read_link(format!("/proc/{task}/exe")).unwrap_or_default();
+        let executable = tb_trace::executable_of(task).unwrap_or_default();
         let (policy, own) =
             (self.sandbox.policy, self.sandbox.program_name(Path::new(&executable)));
         // The command may be another build of the program, and somewhere else.

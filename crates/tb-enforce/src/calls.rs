@@ -8,15 +8,13 @@ use tb_policy::{
     filter::{ALLOW, NOTIFY, Test, Verdicts, fail},
     grant::allows,
 };
-use tb_threadbox::filters::{DECLARATION, NSCD_SOCKET};
+use tb_threadbox::filters::{ABSENT, DECLARATION, NSCD_SOCKET};
 
 use crate::Mechanism;
 
 const EXECS: [&str; 2] = ["execve", "execveat"];
 const SIGNALS: [&str; 5] = ["kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"];
 const OPENS: [&str; 2] = ["open", "openat"];
-/// No filter can see what these do, and programs fall back from them.
-const NEVER_ASKED: [&str; 3] = ["clone3", "openat2", "io_uring_setup"];
 /// The ways to open a file, for which a broker may or may not be needed.
 const OPEN_CASES: [&str; 4] = ["O_RDONLY", "O_WRONLY", "O_RDWR", "O_RDONLY|O_CREAT"];
 
@@ -84,7 +82,7 @@ impl Calls {
     /// Makes a violation, and so a question, of what would be refused in the hope that the program
     /// can do without it.
     pub(crate) fn for_asking(mut self) -> Self {
-        self.plan.refusals.retain(|refusal| NEVER_ASKED.contains(&refusal.call.native_name()));
+        self.plan.refusals.retain(|refusal| ABSENT.contains(&refusal.call.native_name()));
         Self { refuses_opens_softly: false, ..self }
     }
 

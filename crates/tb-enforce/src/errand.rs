@@ -1,15 +1,19 @@
 //! A call that tb makes in the program's stead: with its user, its umask and its view of the files.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use nix::{errno::Errno, sys::stat};
+use nix::{
+    errno::Errno,
+    sched::{CloneFlags, unshare},
+    sys::stat,
+};
 use tb_policy::event::Operation;
-use tb_supervisor::{Task, Verdict};
+use tb_supervisor::{Task, Verdict, proc, set_thread_ids};
 
 use crate::{
     acts::{self, Act},
@@ -18,18 +22,12 @@ use crate::{
 
 /// Gives the calling thread a umask of its own.
 pub(crate) fn set_thread_apart() -> nix::Result<()> {
-    // SAFETY: the call takes no pointers.
-    Errno::result(unsafe { libc::unshare(libc::CLONE_FS) }).map(drop)
+    unshare(CloneFlags::CLONE_FS)
 }
 
-/// libc's wrappers would change every thread of tb.
 fn assume_on_this_thread((user, group, groups): &(u32, u32, Vec<u32>)) -> nix::Result<()> {
-    // SAFETY: the kernel only reads the list, and the other calls take no pointers.
-    unsafe {
-        Errno::result(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
-        Errno::result(libc::syscall(libc::SYS_setresgid, -1, *group, -1))?;
-        Errno::result(libc::syscall(libc::SYS_setresuid, -1, *user, -1)).map(drop)
-    }
+    let only_effective = |id| [u32::MAX, id, u32::MAX];
+    set_thread_ids(only_effective(*user), only_effective(*group), groups)
 }
 
 pub(crate) enum Job {
@@ -64,11 +62,7 @@ pub(crate) struct Errand {
 
 /// The file that `/dev/tty` is for a task. For tb it may be another.
 pub(crate) fn terminal_of(task: Task) -> Option<PathBuf> {
-    let device = |task: Task| {
-        let stat = fs::read(format!("/proc/{task}/stat")).ok()?;
-        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        fields.split_whitespace().nth(4)?.parse::<u64>().ok().filter(|&device| device != 0)
-    };
+    let device = |task| proc::stat_field(task, proc::TERMINAL).filter(|&device| device != 0);
     const PSEUDO_TERMINALS: u64 = 136;
     match device(task)? {
         theirs if Some(theirs) == device(std::process::id()) => Some("/dev/tty".into()),

@@ -1,7 +1,6 @@
 //! Decides the calls that a sandbox's filter sends to the listener.
 
 use std::{
-    fs,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -122,7 +121,7 @@ pub(crate) struct Guard<'a> {
 }
 
 fn executable_of(task: Task) -> PathBuf {
-    fs::read_link(format!("/proc/{task}/exe")).unwrap_or_default()
+    tb_trace::executable_of(task).unwrap_or_default()
 }
 
 fn errno_of(action: u32) -> Verdict {
@@ -182,15 +181,13 @@ impl<'a> Guard<'a> {
         let verdict = match (action, &mut self.by_name) {
             (NOTIFY, Some(by_name)) => by_name.rule(call, self.reporter),
             (ALLOW, None) if self.sandbox.calls.has_threadbox => {
-                let (verdict, notice) = self.referee.rule(call);
+                let (verdict, notice) = self.referee.rule_on_any(call);
                 notice.into_iter().for_each(|notice| self.reporter.notice(notice));
                 verdict
             }
             (ALLOW, _) => Verdict::Continue,
             (NOTIFY, None) if is_signal(call.syscall) => {
-                let (status, target) = (TaskStatus::of(call.task), call.arguments[0] as u32);
-                let is_itself =
-                    ["NStgid", "NSpid"].iter().any(|id| status.number(id) == Some(target));
+                let is_itself = TaskStatus::of(call.task).has_own_id(call.arguments[0] as u32);
                 return if is_itself { Standing::Allowed } else { Standing::Lacking };
             }
             (NOTIFY, None) => return Standing::Lacking,

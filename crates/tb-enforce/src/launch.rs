@@ -71,7 +71,7 @@ impl Sandbox<'_> {
 
     fn filter_with_listener(&self, broker: &Broker) -> Result<Filter, Error> {
         let refereed = self.calls.has_threadbox.then(|| filters::supervised(Promises::NONE));
-        let needs_referee = |call| refereed.as_ref().is_some_and(|it| it.may_notify(call));
+        let needs_referee = |call| refereed.as_ref().is_some_and(|it| it.may_stop(call));
         let mut verdicts =
             self.granted(|case| broker.handles(case) || needs_referee(case.0), NOTIFY);
         // Were tb killed, the program could otherwise listen in its place, and let its own calls by.

@@ -40,7 +40,7 @@ use tb_supervisor::{Launch, LaunchError};
 use tb_threadbox::notice::Notice;
 use tb_trace::{
     OUTPUTS,
-    executable::{self, Kind},
+    executable::{self},
 };
 pub use trail::{Deed, Trail};
 pub use view::ViewError;
@@ -109,8 +109,8 @@ pub trait Reporter {
     fn violation(&mut self, violation: Violation);
     /// About a thread that declared promises of its own.
     fn notice(&mut self, notice: Notice);
-    /// The program has exited, and left this many processes running.
-    fn outlived(&mut self, processes: usize);
+    /// The program has exited, and left this many tasks running.
+    fn outlived(&mut self, tasks: usize);
 }
 
 /// What a run has besides its policy.
@@ -196,7 +196,7 @@ impl<'a> Sandbox<'a> {
         }
         let is_run_from_nowhere =
             |(path, access): &(&PathPattern, &std::collections::BTreeSet<Access>)| {
-                access.contains(&Access::Execute) && comes_and_goes(&paths, path).is_some()
+                access.contains(&Access::Execute) && comes_and_goes(&paths, *path).is_some()
             };
         if let Some((path, _)) = paths.iter().find(is_run_from_nowhere) {
             return Err(Error::MadeAndRun(path.clone()));
@@ -205,9 +205,11 @@ impl<'a> Sandbox<'a> {
         let asks_about_files = is_asking && mechanism.limits_paths();
         let mut rules =
             Rules::new(&policy.restrictions, &options, asks_about_files, &paths, &variables)?;
-        let limits_connecting = landlock::ports(&tree, Direction::Connect).is_some();
-        if mechanism.limits_ports() && limits_connecting && (is_asking || calls.can_use_tcp()) {
-            rules.close_ways_round_ports();
+        if mechanism.limits_ports() && (is_asking || calls.can_use_tcp()) {
+            let limited = [Direction::Bind, Direction::Connect]
+                .into_iter()
+                .filter(|&way| landlock::ports(&tree, way).is_some());
+            limited.for_each(|direction| rules.close_ways_round_ports(direction));
         }
         Ok(Self {
             rules,
@@ -242,13 +244,7 @@ impl<'a> Sandbox<'a> {
 
 /// An executable, and the interpreters and the loader that starting it takes.
 fn files_to_run(first: PathBuf) -> Vec<PathBuf> {
-    const MAX_INTERPRETERS: usize = 5;
-    // Reading anything else could block.
-    let next = |file: &PathBuf| match file.is_file().then(|| executable::kind(file))?? {
-        Kind::Script(next) | Kind::Dynamic(next) => next.canonicalize().ok(),
-        Kind::Static => None,
-    };
-    std::iter::successors(Some(first), next).take(MAX_INTERPRETERS + 1).collect()
+    executable::chain(first).map(|(file, _)| file).collect()
 }
 
 fn command_files(launch: &Launch) -> Vec<PathBuf> {

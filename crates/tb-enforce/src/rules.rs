@@ -125,7 +125,7 @@ impl Rules {
                     rules.watched.extend(endpoint_calls(endpoint));
                     rules.logged_endpoints.push(endpoint.clone());
                     if let Host::Tcp(..) = endpoint.host {
-                        rules.close_ways_round_ports();
+                        rules.close_ways_round_ports(endpoint.direction);
                     }
                 }
             }
@@ -161,13 +161,15 @@ impl Rules {
     }
 
     /// Landlock and `connect` see no port of these. Programs fall back from them all.
-    pub(crate) fn close_ways_round_ports(&mut self) {
+    pub(crate) fn close_ways_round_ports(&mut self, direction: Direction) {
         let protocols = UNSEEN_PROTOCOLS.map(|it| Test::equals(2, it as u32));
         for test in protocols.into_iter().chain([Test::equals(0, AF_SMC)]) {
             self.refuse(in_each_abi("socket", &[test]), fail(EPROTONOSUPPORT));
         }
         let mut fast_opens = twins::cases(tb_policy::Rule::spelled("connect"));
-        fast_opens.retain(|(call, _)| SENDING.contains(&call.native_name()));
+        fast_opens.retain(|(call, _)| {
+            direction == Direction::Connect && SENDING.contains(&call.native_name())
+        });
         self.refuse(fast_opens, fail(EOPNOTSUPP));
     }
 
@@ -178,7 +180,7 @@ impl Rules {
             Matter::Network(endpoint @ Endpoint { host: Host::Tcp(None, _), .. }) => {
                 self.watched.extend(endpoint_calls(endpoint));
                 self.denied_ports.push((endpoint.clone(), errno));
-                self.close_ways_round_ports();
+                self.close_ways_round_ports(endpoint.direction);
             }
             Matter::Network(_) => {
                 let remedy = "the kernel can hold only TCP ports; deny a port on every address, as in `connect tcp *:25`, or the socket, as in `socket(AF_INET, SOCK_DGRAM)`";

@@ -23,9 +23,13 @@ fn arguments(tests: &[Test]) -> Value {
 }
 
 fn plan(subject: &mut Subject) -> Plan {
-    let mut plan = subject.plan(subject.program.rules());
-    plan.imply(LAUNCHER, "the container runtime needs it");
-    plan.imply(PRIVILEGED_LAUNCHER, "the container runtime needs it unless noNewPrivileges is set");
+    let plan = subject.plan(subject.program.rules());
+    let plan = subject.imply(plan, LAUNCHER, "the container runtime needs it");
+    let plan = subject.imply(
+        plan,
+        PRIVILEGED_LAUNCHER,
+        "the container runtime needs it unless noNewPrivileges is set",
+    );
     let added =
         plan.implied.iter().filter(|(_, reason)| reason.starts_with("the container")).count();
     subject.note(format!("{added} rules are added for the container runtime, each labelled"));
@@ -34,7 +38,7 @@ fn plan(subject: &mut Subject) -> Plan {
 }
 
 fn name(rule: Rule) -> String {
-    rule.call.to_string().trim_start_matches("i386:").to_owned()
+    rule.call.name_in_own_abi()
 }
 
 /// Each entry of `syscalls`, with what it is for.
@@ -91,7 +95,7 @@ pub(crate) fn kubernetes(mut subject: Subject) -> Export {
     let refusal = json!({ "names": newer.collect::<Value>(), "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS });
     entries.push(("refused so that callers fall back".to_owned(), refusal));
 
-    let mut name = slug(subject.name.as_str().rsplit('/').next().unwrap_or_default(), "-");
+    let mut name = slug(subject.name.file_name(), "-");
     name.truncate(LONGEST_NAME);
     let name = json!(
         Some(name.trim_end_matches('-')).filter(|name| !name.is_empty()).unwrap_or("program")

@@ -31,7 +31,11 @@ pub(crate) fn filters(mut subject: Subject) -> Export {
     let mut filters = Map::new();
     for (name, thread) in subject.program.threads.clone() {
         let mut plan = subject.without_denied(Plan::for_thread(&subject.program, &name));
-        if thread.syscalls.iter().any(|rule| rule.call.native_name() == "clone3") {
+        if thread
+            .syscalls
+            .iter()
+            .any(|rule| rule.call.native_name() == "clone3" && subject.is_open(rule.call.into()))
+        {
             plan.imply("clone3", CLONE3);
             subject.note(format!("thread {name} may call clone3 with any flags, and the threads that it starts inherit its filter"));
         }

@@ -18,7 +18,7 @@ use tb_policy::{
     Limits, PathPattern, Policy, Program, Restrictions, Rule, Syscall, Variables,
     filter::KILL,
     grant::{Grant, drop_covered},
-    text::Printable,
+    text::{Printable, joined},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,10 +109,24 @@ impl<'a> Subject<'a> {
     }
 
     fn without_denied(&self, mut plan: Plan) -> Plan {
-        let is_open = |rule| self.limits.against(Grant::RuntimeSyscall(rule)).is_none();
-        plan.observed.retain(|&rule| is_open(rule));
-        plan.implied.retain(|&(rule, _)| is_open(rule));
+        plan.observed.retain(|&rule| self.is_open(rule));
+        plan.implied.retain(|&(rule, _)| self.is_open(rule));
         plan
+    }
+
+    /// Adds what a launcher or a format needs, unless the policy denies it.
+    fn imply(&mut self, mut plan: Plan, names: &str, reason: &'static str) -> Plan {
+        plan.imply(names, reason);
+        let denied = plan.implied.iter().map(|&(rule, _)| rule).filter(|&rule| !self.is_open(rule));
+        let denied = joined(denied);
+        if !denied.is_empty() {
+            self.note(format!("the policy denies {denied}, so that is left out, though {reason}"));
+        }
+        self.without_denied(plan)
+    }
+
+    fn is_open(&self, rule: Rule) -> bool {
+        self.limits.against(Grant::RuntimeSyscall(rule)).is_none()
     }
 
     fn note(&mut self, note: impl Into<String>) {
@@ -148,7 +162,7 @@ fn choose<'a>(request: &Request<'a>) -> Result<(&'a PathPattern, &'a Program), E
             [
                 Some(name.as_str()),
                 expanded.as_ref().map(PathPattern::as_str),
-                name.as_str().rsplit('/').next(),
+                Some(name.file_name()),
             ]
             .contains(&Some(wanted.trim_start_matches("./")))
         }
@@ -188,8 +202,8 @@ fn with_descendants(policy: &Policy, program: &Program) -> Program {
 }
 
 fn bubblewrap(mut subject: Subject) -> Export {
-    let mut plan = subject.plan(subject.program.rules());
-    plan.imply("execve wait4 write close exit_group", "bubblewrap needs it");
+    let plan = subject.plan(subject.program.rules());
+    let plan = subject.imply(plan, "execve wait4 write close exit_group", "bubblewrap needs it");
     let added = plan
         .implied
         .iter()

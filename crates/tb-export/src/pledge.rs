@@ -1,10 +1,9 @@
 //! Code with which a program pledges and unveils on OpenBSD.
 
-use std::collections::BTreeSet;
-
 use tb_learn::unveil::{Unveils, unveils};
+use tb_policy::text::joined;
 use tb_policy::{
-    PathPattern, Pledge,
+    PathPattern,
     text::{Printable, unescape},
 };
 
@@ -12,10 +11,6 @@ use crate::{
     Export, Language, Subject,
     code::{c_string, rust_bytes},
 };
-
-fn string(promises: &BTreeSet<Pledge>) -> String {
-    promises.iter().map(|promise| promise.word()).collect::<Vec<_>>().join(" ")
-}
 
 fn line(path: &PathPattern, letters: &str, language: Language) -> String {
     let text = path.as_str();
@@ -80,8 +75,8 @@ fn fill(mut subject: Subject, language: Language, template: &str) -> Export {
     };
     // The program's own text goes in last, and each part once, so that none is taken for a marker.
     let template = template
-        .replace("@PROMISES@", &string(&program.pledge))
-        .replace("@NARROWED@", &string(&program.narrowed_pledge()));
+        .replace("@PROMISES@", &joined(&program.pledge))
+        .replace("@NARROWED@", &joined(program.narrowed_pledge()));
     let (before, after) = template.split_once("        @PATHS@\n").unwrap_or_default();
     let text = subject.heading("//") + before + &paths + &after.replace("@WHEN@", &when);
     subject.finish(text)

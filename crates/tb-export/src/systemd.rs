@@ -55,7 +55,7 @@ pub(crate) fn unit(mut subject: Subject, request: &Request) -> Result<Export, Er
     let plan = subject.plan(subject.program.rules());
     let writable = writable(&mut subject, request)?;
     let is_compat = subject.program.syscalls().iter().any(|call| call.is_compat());
-    let name = |rule: Rule| rule.call.to_string().trim_start_matches("i386:").to_owned();
+    let name = |rule: Rule| rule.call.name_in_own_abi();
     let observed: BTreeSet<String> = plan.observed.iter().copied().map(name).collect();
     let implied: BTreeSet<String> = plan
         .implied

@@ -20,7 +20,7 @@ pub(crate) fn label(name: &str, language: Language) -> String {
 }
 
 pub(crate) fn promises(thread: &Thread) -> String {
-    thread.threadbox.iter().map(|promise| promise.word()).collect::<Vec<_>>().join(" ")
+    tb_policy::text::joined(&thread.threadbox)
 }
 
 pub(crate) fn code(mut subject: Subject, language: Language) -> Export {

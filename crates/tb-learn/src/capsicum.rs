@@ -16,7 +16,7 @@ use tb_policy::{
 
 use crate::{
     rules::{
-        OPENS, Rule, SENDS, TMPFILE, Table,
+        OPENS, SENDS, TMPFILE, Table, TableRow,
         When::{self, *},
         values,
     },
@@ -35,7 +35,7 @@ const fn protection(bit: i32) -> When {
 }
 
 #[rustfmt::skip]
-const RULES: &[Rule<Rights>] = {
+const RULES: &[TableRow<Rights>] = {
     use {Field::{FirstOffset, Flags, Mode, Request, SecondOffset}, Right::*};
     const COPIES: &str = "copy_file_range splice";
     &[

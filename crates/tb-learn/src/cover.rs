@@ -45,9 +45,9 @@ impl<'a> Cover<'a> {
         let granted = thread.map_or(Promises::NONE, |thread| Promise::bits(&thread.threadbox));
         let promises = Promise::each(observation.promises().without(granted));
 
-        let endpoint = observation.endpoint().filter(|wanted| {
-            held.is_none_or(|it| !it.program.network.iter().any(|has| has.covers(wanted)))
-        });
+        let endpoint = observation
+            .endpoint()
+            .filter(|wanted| held.is_none_or(|it| !it.program.covers_endpoint(wanted)));
         let paths = observation.paths().filter(|PathNeed { path, access, .. }| {
             held.is_none_or(|it| !it.paths.iter().any(|index| index.covers(path, *access)))
         });

@@ -17,7 +17,7 @@ use crate::{
     capsicum::Descriptors,
     network,
     observations::{Census, ProgramRecord, Seen, Sighted},
-    paths::{Move, Needs, allow_moves},
+    paths::{Move, PathUses, allow_moves},
     pledge::{self, Need},
     runtime::{Behaviour, Runtime, is_left_out, is_on_unix_socket},
     spelling::{Speller, makes_temporary},
@@ -32,6 +32,8 @@ pub struct Learned {
     pub evidence: Evidence,
     /// By program and row.
     pub census: BTreeMap<(PathPattern, String), Census>,
+    /// Where each program's start-up ended. The policy says so only if a promise is dropped there.
+    pub start_up_ends: BTreeMap<PathPattern, BTreeSet<String>>,
     /// Where each program was when it ran.
     pub executables: BTreeMap<PathPattern, PathBuf>,
     /// The program asked for an io_uring and was told that there is none.
@@ -46,6 +48,9 @@ impl Learned {
         self.evidence.merge(other.evidence);
         for (row, theirs) in other.census {
             self.census.entry(row).or_default().add(theirs);
+        }
+        for (program, ends) in other.start_up_ends {
+            self.start_up_ends.entry(program).or_default().extend(ends);
         }
         self.executables.extend(other.executables);
         self.was_refused_io_uring |= other.was_refused_io_uring;
@@ -100,7 +105,7 @@ struct Builder<'a> {
     chosen_ports: bool,
     program: Program,
     steps: Vec<Step<'a>>,
-    runtime_paths: Needs<'a>,
+    runtime_paths: PathUses<'a>,
 }
 
 impl<'a> Builder<'a> {
@@ -155,7 +160,7 @@ impl<'a> Builder<'a> {
     }
 
     fn finish(mut self) -> (Program, Vec<Move>) {
-        let (mut paths, mut descriptors) = (Needs::default(), Descriptors::default());
+        let (mut paths, mut descriptors) = (PathUses::default(), Descriptors::default());
         for &Step { operation, behaviour, .. } in &self.steps {
             self.program.network.extend(network::endpoint(operation, self.chosen_ports));
             match behaviour {
@@ -170,9 +175,7 @@ impl<'a> Builder<'a> {
         let end = Point::end_of_start_up(&self.steps);
         self.add_pledges(end);
         let Self { mut program, speller, .. } = self;
-        program
-            .start_up_ends
-            .extend(program.pledge_after_start_up.as_ref().map(|_| end.describe(speller)));
+        program.start_up_ends.insert(end.describe(speller));
         program.capsicum = start_up::capsicum(&self.steps, end, speller, self.chosen_ports);
         program.paths = paths.entries(speller);
         program.runtime.paths = self.runtime_paths.entries(speller);
@@ -240,6 +243,7 @@ impl Observations {
             ..Policy::default()
         };
         let (mut executables, mut moves) = (BTreeMap::new(), Vec::new());
+        let mut start_up_ends = BTreeMap::<_, BTreeSet<_>>::new();
         for record in &self.programs {
             let path = speller.program(&record.path);
             let mut builder = Builder {
@@ -251,7 +255,7 @@ impl Observations {
                     ..Program::default()
                 },
                 steps: Vec::new(),
-                runtime_paths: Needs::default(),
+                runtime_paths: PathUses::default(),
             };
             builder.add_loader(&record.loader);
             for (name, row) in self.rows(record) {
@@ -261,7 +265,9 @@ impl Observations {
                     row.has_first && row.census.threads == 1 && record.runs == 1,
                 );
             }
-            let (program, its_moves) = builder.finish();
+            let (mut program, its_moves) = builder.finish();
+            start_up_ends.entry(path.clone()).or_default().extend(program.start_up_ends.clone());
+            program.start_up_ends.retain(|_| program.pledge_after_start_up.is_some());
             moves.extend(its_moves.into_iter().map(|each| (path.clone(), each)));
             executables.insert(path.clone(), record.path.clone());
             let launched = record.is_launched.then(|| path.clone()).into_iter().collect();
@@ -276,6 +282,7 @@ impl Observations {
             policy,
             evidence: Evidence::default(),
             census: self.census_by(&speller),
+            start_up_ends,
             executables,
             was_refused_io_uring: self.all_operations().any(is_refused_io_uring),
             filters_itself: self.all_operations().any(installs_filter),

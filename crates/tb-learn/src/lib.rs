@@ -25,7 +25,7 @@ pub use cover::{Cover, Lack};
 pub use derive::Learned;
 pub use needs::Observation;
 pub use network::endpoint;
-pub use observations::{Census, Observations, UNNAMED, thread_row};
+pub use observations::{Census, Observations, UNNAMED, forked_row, thread_row};
 pub use runtime::{is_exempt, is_left_out, is_on_locale, is_on_time_zone, reads_limits};
 pub use start_up::remedy;
 

@@ -113,8 +113,11 @@ pub(crate) fn without_numbers(name: &str) -> String {
         .map(|run| if is_hash(run) { "*" } else { run })
         .collect::<String>();
     let is_number = |run: &str| run.len() > 1 && run.as_bytes()[0].is_ascii_digit();
-    let general: String = runs(&unhashed, |byte| byte.is_ascii_digit())
+    let starred: String = runs(&unhashed, |byte| byte.is_ascii_digit())
         .map(|run| if is_number(run) { "*" } else { run })
+        .collect();
+    let general: String = runs(&starred, |byte| byte == b'*')
+        .map(|run| if run.starts_with('*') { "*" } else { run })
         .collect();
     if general == "*" { name.to_owned() } else { general }
 }
@@ -122,6 +125,13 @@ pub(crate) fn without_numbers(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn neighbouring_numbers_get_one_star() {
+        const UUID: &str = "f81d4fae-7dec-11d0-a765-00a0c91e6bf6";
+        assert_eq!(without_numbers(&format!("job42{UUID}.tmp")), "job*.tmp");
+        assert!(!without_numbers(&format!("1700000000{UUID}")).starts_with('*'));
+    }
 
     #[test]
     fn random_names_of_one_maker_come_out_the_same() {

@@ -277,10 +277,15 @@ impl Observations {
     ) -> impl Iterator<Item = (String, &'a Row)> {
         program.rows.iter().map(|((name, is_forked), &index)| {
             let collides = *is_forked && program.rows.contains_key(&(name.clone(), false));
-            let name = if collides { format!("{name} ({FORKED})") } else { name.clone() };
+            let name = if collides { forked_row(name) } else { name.clone() };
             (name, &self.rows[index as usize])
         })
     }
+}
+
+/// The row of a process that was forked by a thread of the same name.
+pub fn forked_row(name: &str) -> String {
+    format!("{name} ({FORKED})")
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(crate) struct Needs<'a> {
+pub(crate) struct PathUses<'a> {
     by_access: BTreeMap<Access, IndexSet<&'a OsStr, RandomState>>,
     /// Each rename or link from one directory to another.
     moves: Vec<(&'a Path, &'a Path)>,
@@ -29,7 +29,7 @@ pub(crate) struct Move {
     pub(crate) to: PathPattern,
 }
 
-impl<'a> Needs<'a> {
+impl<'a> PathUses<'a> {
     /// A failed call grants no path.
     pub(crate) fn add(&mut self, operation: &'a Operation) {
         if operation.succeeded() {

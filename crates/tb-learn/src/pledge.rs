@@ -7,8 +7,8 @@ use libc::*;
 use tb_policy::{Pledge, Syscall, event::Operation, filter::Test, signature::Field};
 
 use crate::rules::{
-    CLONES, HARMLESS_PRCTL, INTERNET, NOT_ON_OTHER, OPENS, Rule, SENDS, SET_IDS, SIGNALS, TMPFILE,
-    Table, UNIX,
+    CLONES, HARMLESS_PRCTL, INTERNET, NOT_ON_OTHER, OPENS, SENDS, SET_IDS, SIGNALS, TMPFILE, Table,
+    TableRow, UNIX,
     When::{self, *},
     combinations, values,
 };
@@ -63,7 +63,7 @@ const fn request(requests: &'static [i64]) -> When {
 }
 
 #[rustfmt::skip]
-const RULES: &[Rule<Need>] = {
+const RULES: &[TableRow<Need>] = {
     use {Field::{Descriptors, Flags, Mode, Protection, Sets}, Need::*, Pledge::*};
     const STDIO: Need = All(&[Stdio]);
     &[

@@ -102,12 +102,12 @@ macro_rules! values {
 pub(crate) use values;
 
 /// Calls, conditions, and what follows from them.
-pub(crate) type Rule<T> = (&'static str, &'static [When], T);
+pub(crate) type TableRow<T> = (&'static str, &'static [When], T);
 
-pub(crate) struct Table<T: 'static>(HashMap<&'static str, Vec<&'static Rule<T>>>);
+pub(crate) struct Table<T: 'static>(HashMap<&'static str, Vec<&'static TableRow<T>>>);
 
 impl<T> Table<T> {
-    pub(crate) fn new(rules: &'static [Rule<T>]) -> Self {
+    pub(crate) fn new(rules: &'static [TableRow<T>]) -> Self {
         let mut by_name = HashMap::<_, Vec<_>>::default();
         for rule in rules {
             for name in rule.0.split_whitespace() {
@@ -120,7 +120,7 @@ impl<T> Table<T> {
 
     pub(crate) fn find(&self, operation: &Operation) -> Option<&'static T> {
         let holds =
-            |(_, conditions, _): &&Rule<T>| conditions.iter().all(|when| when.holds(operation));
+            |(_, conditions, _): &&TableRow<T>| conditions.iter().all(|when| when.holds(operation));
         self.0.get(operation.name())?.iter().copied().find(holds).map(|(.., result)| result)
     }
 }

@@ -56,7 +56,7 @@ const LEFT_OUT: &[&str] = &[
 
 /// Whether an operation is on a file that policies leave out, as refusing it does no harm.
 pub fn is_left_out(operation: &Operation) -> bool {
-    operation.files().next().is_some_and(|path| is_listed(LEFT_OUT, path))
+    is_only_on(LEFT_OUT, operation)
 }
 
 /// Whether an operation reads the cgroup's limits. A JVM does that on whichever of its threads finds
@@ -74,12 +74,12 @@ const TIME_ZONES: &[&str] = &["/etc/localtime", "/usr/share/zoneinfo/*"];
 
 /// Whether an operation is on a file of the user's locale.
 pub fn is_on_locale(operation: &Operation) -> bool {
-    operation.files().next().is_some_and(|path| is_listed(LOCALES, path))
+    is_only_on(LOCALES, operation)
 }
 
 /// Whether an operation is on the host's time zone, whose file is another on each.
 pub fn is_on_time_zone(operation: &Operation) -> bool {
-    operation.files().next().is_some_and(|path| is_listed(TIME_ZONES, path))
+    is_only_on(TIME_ZONES, operation)
 }
 
 #[rustfmt::skip]
@@ -109,6 +109,16 @@ const BEHAVIOURS: &[Behaviour] = &[
     // OpenBSD's `syslog` needs no socket.
     charged(&["/dev/log", "/run/systemd/journal/dev-log"], Sign::Any, &[]),
 ];
+
+fn is_only_on(patterns: &[&str], operation: &Operation) -> bool {
+    operation.files().next().is_some_and(|path| is_listed(patterns, path))
+        && names_no_other(patterns, operation)
+}
+
+/// A rename or a link has a second path.
+fn names_no_other(patterns: &[&str], operation: &Operation) -> bool {
+    operation.paths().skip(1).all(|(path, _)| is_listed(patterns, path))
+}
 
 fn is_listed(patterns: &[&str], path: &Path) -> bool {
     let Some(path) = path.to_str() else { return false };
@@ -178,7 +188,10 @@ impl<'a> Runtime<'a> {
                 Sign::Search => self.looks_up && is_searched(),
                 Sign::Read | Sign::Any => true,
             };
-            is_its && !is_stream && !self.claimed.contains(path)
+            is_its
+                && !is_stream
+                && names_no_other(known.paths, operation)
+                && !self.claimed.contains(path)
         })
     }
 

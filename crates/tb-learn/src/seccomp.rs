@@ -33,6 +33,13 @@ const IMPLIED: &[(&str, &str, &str)] = &[
 const CLONE3: [(&str, &str); 2] =
     [("clone3(thread)", "clone(thread)"), ("clone3(process)", "clone(process)")];
 
+/// The `clone` that a filter allows in place of a `clone3`.
+pub fn stand_in(rule: Rule) -> Option<Rule> {
+    static PAIRS: LazyLock<[(Rule, Rule); 2]> =
+        LazyLock::new(|| CLONE3.map(|(new, old)| (Rule::spelled(new), Rule::spelled(old))));
+    PAIRS.iter().find(|(new, _)| *new == rule).map(|&(_, old)| old)
+}
+
 /// Calls that programs try and can do without, so they fail and do not stop the program.
 #[rustfmt::skip]
 const REFUSED: &[(&str, i32, &str)] = &[
@@ -163,14 +170,10 @@ impl Plan {
 
     /// Whether a program that makes the call gets by under this plan.
     pub fn survives(&self, wanted: Rule) -> bool {
-        static EXCUSES: LazyLock<Vec<(Rule, Option<Rule>)>> = LazyLock::new(|| {
-            let older = CLONE3.map(|(new, old)| (Rule::spelled(new), Some(Rule::spelled(old))));
-            rules(DISPENSABLE).map(|rule| (rule, None)).chain(older).collect()
-        });
-        let is_excused = |&(rule, instead): &(Rule, Option<Rule>)| {
-            rule == wanted && instead.is_none_or(|instead| self.allows(instead))
-        };
-        self.allows(wanted) || EXCUSES.iter().any(is_excused)
+        static EXCUSED: LazyLock<Vec<Rule>> = LazyLock::new(|| rules(DISPENSABLE).collect());
+        self.allows(wanted)
+            || EXCUSED.contains(&wanted)
+            || stand_in(wanted).is_some_and(|older| self.allows(older))
     }
 
     /// Each allowed rule, with its reason if it is only implied.
@@ -195,19 +198,14 @@ impl Plan {
         })
     }
 
-    /// `action` gives the verdict for a rule that is allowed.
-    pub fn verdicts_by(&self, violation: u32, action: impl Fn(Rule) -> u32) -> Verdicts {
+    pub fn verdicts(&self, violation: u32) -> Verdicts {
         let mut verdicts = Verdicts::new(violation);
         verdicts.hide_newer_calls();
-        self.allowed().for_each(|(rule, _)| verdicts.add(rule.call, &rule.tests(), action(rule)));
+        self.allowed().for_each(|(rule, _)| verdicts.add(rule.call, &rule.tests(), ALLOW));
         self.refusals
             .iter()
             .for_each(|refusal| verdicts.add(refusal.call, &refusal.tests, fail(refusal.errno)));
         verdicts
-    }
-
-    pub fn verdicts(&self, violation: u32) -> Verdicts {
-        self.verdicts_by(violation, |_| ALLOW)
     }
 }
 

@@ -137,7 +137,9 @@ impl<'a> Speller<'a> {
                 .split('/')
                 .map(|name| if is_id(name) { "*" } else { name })
                 .collect();
-            return PathPattern::from_spelling(names.join("/"));
+            // A final `/*` would be all of /proc, and listing it lists a process's directory too.
+            let length = if names == ["", "proc", "*"] { 2 } else { names.len() };
+            return PathPattern::from_spelling(names[..length].join("/"));
         }
         let Some(lasting) = self.volatile_top(path).and_then(Path::parent) else {
             return self.variables.generalise(path);

@@ -13,8 +13,8 @@ use tb_policy::{
 use crate::{
     capsicum::Holder,
     network,
-    paths::Needs,
-    rules::{NOT_ON_OTHER, Rule, SENDS, SIGNALS, Table, When::*},
+    paths::PathUses,
+    rules::{NOT_ON_OTHER, SENDS, SIGNALS, Table, TableRow, When::*},
     runtime::Behaviour,
     spelling::Speller,
 };
@@ -108,7 +108,7 @@ fn describe(operation: &Operation, speller: &Speller) -> String {
 
 /// Calls that capability mode refuses, other than those that name a path, and what they do.
 #[rustfmt::skip]
-const GLOBAL: &[Rule<Option<&str>>] = &[
+const GLOBAL: &[TableRow<Option<&str>>] = &[
     ("bind connect", &[Addressed], Some("use")),
     (SENDS, &[Addressed], Some("use")),
     (SIGNALS, &[NOT_ON_OTHER], None),
@@ -190,7 +190,7 @@ pub(crate) fn capsicum(
         !uses.iter().any(|(step, _)| step.when.is_some() && end.precedes(step));
     let enter = if is_first_thread_done { Point::after_global_uses(steps) } else { end };
 
-    let (mut later, mut paths) = (BTreeSet::new(), Needs::default());
+    let (mut later, mut paths) = (BTreeSet::new(), PathUses::default());
     for (Step { operation, .. }, kind) in uses.into_iter().filter(|(step, _)| enter.precedes(step))
     {
         match kind {

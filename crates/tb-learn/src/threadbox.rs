@@ -8,8 +8,8 @@ use tb_abi::promise::{Action, NAMESPACES, Promises};
 use tb_policy::{Syscall, event::Operation, filter::Test, signature::Field};
 
 use crate::rules::{
-    CLONES, HARMLESS_PRCTL, NOT_ON_OTHER, ON_CALLER, OPENS, Rule, SENDS, SET_IDS, SIGNALS, TMPFILE,
-    Table, UNIX, When::*, combinations,
+    CLONES, HARMLESS_PRCTL, NOT_ON_OTHER, ON_CALLER, OPENS, SENDS, SET_IDS, SIGNALS, TMPFILE,
+    Table, TableRow, UNIX, When::*, combinations,
 };
 
 enum Does {
@@ -23,7 +23,7 @@ enum Does {
 const SOCKETS: &str = "socket socketpair";
 
 #[rustfmt::skip]
-const RULES: &[Rule<Does>] = {
+const RULES: &[TableRow<Does>] = {
     use {Action::*, Does::*, Field::*};
     &[
         (OPENS, &[Has(Flags, O_PATH)], These(&[])),
@@ -143,7 +143,7 @@ pub fn filter_cases(own: &[u32]) -> impl Iterator<Item = (Syscall, Vec<Test>, De
     })
 }
 
-/// The calls that no promise allows, whatever their arguments or for some.
+/// The calls that no promise allows, whatever their arguments.
 pub fn forbidden_calls() -> BTreeSet<&'static str> {
     let rows = RULES.iter().filter(|(_, conditions, does)| {
         conditions.is_empty() && does.demand().all == Action::Administer.needs()

@@ -113,9 +113,11 @@ impl Verdicts {
         self.other_abis = Some(action);
     }
 
-    /// Whether a call goes to the listener, for some arguments.
-    pub fn may_notify(&self, call: Syscall) -> bool {
-        self.cases.get(&call.to_wire()).into_iter().flatten().any(|(_, action)| *action == NOTIFY)
+    /// Whether a call is not simply allowed, for some arguments.
+    pub fn may_stop(&self, call: Syscall) -> bool {
+        let cases = self.cases.get(&call.to_wire()).into_iter().flatten();
+        let mut actions = cases.map(|(_, action)| *action).chain([self.verdict(call, [0; 6])]);
+        actions.any(|action| action != ALLOW)
     }
 
     /// What a call with these arguments gets.

@@ -1,9 +1,10 @@
 //! "Does this policy cover that?", one permission at a time.
 
-use std::{collections::BTreeSet, fmt};
+use std::{borrow::Borrow, collections::BTreeSet, fmt};
 
 use crate::{
     Access, Endpoint, Host, PathPattern, Paths, Pledge, Policy, Program, Promise, Right, Rule,
+    secret,
 };
 
 /// One permission of a program.
@@ -17,6 +18,15 @@ pub enum Grant<'a> {
     Syscall(&'a str, Rule),
     RuntimePath(&'a PathPattern, Access),
     RuntimeSyscall(Rule),
+}
+
+impl<'a> Grant<'a> {
+    pub fn file(self) -> Option<(&'a PathPattern, Access)> {
+        match self {
+            Self::Path(path, access) | Self::RuntimePath(path, access) => Some((path, access)),
+            _ => None,
+        }
+    }
 }
 
 impl fmt::Display for Grant<'_> {
@@ -74,13 +84,37 @@ impl<'a> PathIndex<'a> {
     }
 
     pub fn covers(&self, path: &PathPattern, wanted: Access) -> bool {
+        self.has_own_entry(path, wanted) || self.covers_from_above(path, wanted)
+    }
+
+    /// The same for an entry of a `run`. A temporary name does not stand for a file that it only found.
+    pub fn covers_in_run(&self, run: &Paths, path: &PathPattern, wanted: Access) -> bool {
+        let was_found = || !path.as_str().contains('*') && comes_and_goes(run, path).is_none();
+        let counts = |entry: &str| !(is_temporary(self.paths, entry) && was_found());
+        self.has_own_entry(path, wanted) || self.has_wider_entry(path, wanted, counts)
+    }
+
+    fn has_own_entry(&self, path: &PathPattern, wanted: Access) -> bool {
         self.paths.get(path).is_some_and(|held| held.iter().any(|held| held.includes(wanted)))
-            || self.covers_from_above(path, wanted)
     }
 
     /// Whether an entry other than the path's own covers it.
     pub fn covers_from_above(&self, path: &PathPattern, wanted: Access) -> bool {
+        self.has_wider_entry(path, wanted, |_| true)
+    }
+
+    fn has_wider_entry(
+        &self,
+        path: &PathPattern,
+        wanted: Access,
+        counts: impl Fn(&str) -> bool,
+    ) -> bool {
         let text = path.as_str();
+        // A `*` in a name never stands for a secret.
+        let reaches = |pattern: &str| {
+            let top = pattern.trim_end_matches("/*");
+            !top.contains('*') || secret::around_spelling(text).is_none_or(|it| top.starts_with(it))
+        };
         let above = || text.match_indices('/').map(|(end, _)| &text[..end]);
         let allows = |held: &BTreeSet<Access>| held.iter().any(|held| held.includes(wanted));
         // Whoever may list a directory may list those beneath it.
@@ -95,14 +129,15 @@ impl<'a> PathIndex<'a> {
                 .around(&format!("{text}/*"))
                 .any(|(pattern, held)| *pattern != text && allows(held))
         };
-        self.starred.around(text).any(|(pattern, held)| *pattern != text && allows(held))
-            || (wanted <= Access::List && is_listed())
+        self.starred.around(text).any(|&(pattern, held)| {
+            pattern != text && allows(held) && reaches(pattern) && counts(pattern)
+        }) || (wanted <= Access::List && is_listed())
     }
 }
 
 impl Endpoint {
     /// Every endpoint that covers this one, itself included.
-    pub fn and_wider(&self) -> Vec<Self> {
+    pub(crate) fn and_wider(&self) -> Vec<Self> {
         let each = |make: fn(_, _) -> Host, address, port| {
             [(address, port), (None, port), (address, None), (None, None)]
                 .map(|(address, port)| Self {
@@ -139,8 +174,11 @@ pub fn allows(rules: &BTreeSet<Rule>, wanted: Rule) -> bool {
 }
 
 /// The outermost entry that the program makes or removes by name, of `pattern` and those it is in.
-pub fn comes_and_goes<'a>(paths: &'a Paths, pattern: &PathPattern) -> Option<&'a PathPattern> {
-    let text = pattern.as_str();
+pub fn comes_and_goes<'a>(
+    paths: &'a Paths,
+    pattern: &(impl Borrow<str> + ?Sized),
+) -> Option<&'a PathPattern> {
+    let text = pattern.borrow();
     let around = text.match_indices('/').map(|(end, _)| &text[..end]).chain([text]);
     around.filter(|part| !part.ends_with("/*")).find_map(|part| {
         let (entry, held) = paths.get_key_value(part)?;
@@ -149,7 +187,7 @@ pub fn comes_and_goes<'a>(paths: &'a Paths, pattern: &PathPattern) -> Option<&'a
 }
 
 /// Whether an entry is for a temporary name. Its `*` stands only for what the run itself makes.
-pub fn is_temporary(paths: &Paths, pattern: &PathPattern) -> bool {
+pub fn is_temporary(paths: &Paths, pattern: &(impl Borrow<str> + ?Sized)) -> bool {
     comes_and_goes(paths, pattern)
         .is_some_and(|entry| entry.as_str().contains('*') && paths[entry].contains(&Access::Create))
 }
@@ -198,6 +236,10 @@ impl Program {
             .chain(self.runtime.syscalls.iter().copied().map(Grant::RuntimeSyscall))
     }
 
+    pub fn covers_endpoint(&self, endpoint: &Endpoint) -> bool {
+        endpoint.and_wider().iter().any(|wider| self.network.contains(wider))
+    }
+
     /// The permissions of `other` that this does not cover.
     pub fn lacks<'a>(&self, other: &'a Self) -> Vec<Grant<'a>> {
         let (paths, runtime_paths) =
@@ -205,8 +247,8 @@ impl Program {
         let thread = |name: &str| self.threads.get(name);
         let is_covered = |grant: &Grant| match *grant {
             Grant::Pledge(promise) => self.pledge.contains(&promise),
-            Grant::Network(endpoint) => self.network.iter().any(|held| held.covers(endpoint)),
-            Grant::Path(path, access) => paths.covers(path, access),
+            Grant::Network(endpoint) => self.covers_endpoint(endpoint),
+            Grant::Path(path, access) => paths.covers_in_run(&other.paths, path, access),
             Grant::Right(name, right) => {
                 self.descriptors.get(name).is_some_and(|held| held.contains(&right))
             }
@@ -237,7 +279,7 @@ impl Policy {
     /// What `other` allows that this does not.
     pub fn lacks<'a>(&self, other: &'a Self) -> Vec<Growth<'a>> {
         let growth = other.programs_in_order().map(|(path, wanted)| {
-            let held = self.programs.get(path);
+            let held = self.program_for(path).map(|(_, held)| held);
             let grants = held.map_or_else(|| wanted.grants().collect(), |held| held.lacks(wanted));
             Growth { program: path, is_new: held.is_none(), grants }
         });
@@ -246,16 +288,23 @@ impl Policy {
 
     /// Adds a new run's needs, less the paths and addresses that a wider entry already covers.
     pub fn extend(&mut self, mut run: Self) {
-        for (path, wanted) in &mut run.programs {
-            let Some(held) = self.programs.get(path) else { continue };
-            let (own, runtime) = (PathIndex::new(&held.paths), PathIndex::new(&held.runtime.paths));
-            drop_covered(&mut wanted.paths, |path, access| own.covers(path, access));
-            drop_covered(&mut wanted.runtime.paths, |path, access| {
-                own.covers(path, access) || runtime.covers(path, access)
-            });
-            wanted
-                .network
-                .retain(|endpoint| !held.network.iter().any(|held| held.covers(endpoint)));
+        for (path, mut wanted) in std::mem::take(&mut run.programs) {
+            let known = self.program_for(&path);
+            if let Some((_, held)) = known {
+                let (own, runtime) =
+                    (PathIndex::new(&held.paths), PathIndex::new(&held.runtime.paths));
+                let all = wanted.paths.clone();
+                drop_covered(&mut wanted.paths, |path, access| {
+                    own.covers_in_run(&all, path, access)
+                });
+                drop_covered(&mut wanted.runtime.paths, |path, access| {
+                    own.covers(path, access) || runtime.covers(path, access)
+                });
+                wanted.network.retain(|endpoint| !held.covers_endpoint(endpoint));
+            }
+            let name = known.map_or(&path, |(name, _)| name).clone();
+            let launched = run.launched.take(&path).map(|_| name.clone()).into_iter().collect();
+            self.merge(Self { launched, programs: [(name, wanted)].into(), ..Self::default() });
         }
         self.merge(run);
     }

@@ -89,6 +89,10 @@ impl PathPattern {
         &self.0
     }
 
+    pub fn file_name(&self) -> &str {
+        self.0.rsplit('/').next().unwrap_or_default()
+    }
+
     /// The directory of a pattern that stands for everything beneath one.
     pub fn tree(&self) -> Option<Self> {
         self.0.strip_suffix("/*").map(|top| Self(if top.is_empty() { "/" } else { top }.to_owned()))

@@ -68,3 +68,11 @@ impl Variables {
         all.filter(move |secret| secret.starts_with(path) || path.starts_with(secret))
     }
 }
+
+/// The secret that a policy's spelling of a path is, or is in.
+pub(crate) fn around_spelling(path: &str) -> Option<&str> {
+    let (names, rest) = path.strip_prefix("$HOME/").map_or((SYSTEM, path), |rest| (IN_HOME, rest));
+    let mut afters = names.iter().filter_map(|name| rest.strip_prefix(name));
+    let after = afters.find(|after| after.is_empty() || after.starts_with('/'))?;
+    Some(&path[..path.len() - after.len()])
+}

@@ -95,6 +95,11 @@ impl Syscall {
         self.0 & !COMPAT
     }
 
+    /// For formats that say elsewhere which ABI is meant.
+    pub fn name_in_own_abi(self) -> String {
+        self.to_string().trim_start_matches(COMPAT_PREFIX).to_owned()
+    }
+
     pub const fn is_compat(self) -> bool {
         self.0 & COMPAT != 0
     }

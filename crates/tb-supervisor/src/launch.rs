@@ -136,9 +136,9 @@ impl Launch {
         env::split_paths(&path).map(|directory| Path::new(".").join(directory).join(name)).collect()
     }
 
-    /// Gives up root for the invoking user, if there is one. It allocates nothing.
+    /// In the forked child: gives up root for the invoking user, if there is one.
     pub fn become_user(&self) -> nix::Result<()> {
-        self.invoker.as_ref().map_or(Ok(()), Invoker::assume)
+        self.invoker.as_ref().map_or(Ok(()), Invoker::assume_in_child)
     }
 
     /// Starts a child that waits for [`Child::release`], runs `prepare`, and execs. `prepare` has
@@ -301,13 +301,5 @@ impl Child {
         // SAFETY: `status` is valid to write.
         Errno::result(unsafe { libc::waitpid(self.task as i32, &mut status, 0) })?;
         Ok(Status::from_wait(status))
-    }
-}
-
-pub fn open_pidfd(process: Task) -> nix::Result<OwnedFd> {
-    // SAFETY: the call takes no pointers, and returns a descriptor that nothing else owns.
-    unsafe {
-        let descriptor = Errno::result(libc::syscall(libc::SYS_pidfd_open, process, 0))?;
-        Ok(OwnedFd::from_raw_fd(descriptor as i32))
     }
 }

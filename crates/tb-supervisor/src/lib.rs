@@ -16,9 +16,9 @@ mod tracer;
 mod user;
 mod waker;
 
-pub use launch::{Child, Launch, LaunchError, Status, open_pidfd};
+pub use launch::{Child, Launch, LaunchError, Status};
 pub use listener::{Listener, Request};
 pub use signals::{Relay, Signals, Stop};
 pub use supervisor::{Call, Ending, Entry, Observer, Supervisor, Task, Tracing, Verdict};
 pub use tracee::{frame_registers, refuse_entered};
-pub use user::{Invoker, account};
+pub use user::{Invoker, account, set_thread_ids};

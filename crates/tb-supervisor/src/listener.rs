@@ -98,7 +98,6 @@ impl Listener {
         }
     }
 
-    /// The task may have been killed meanwhile, which is no error.
     fn answer_later(
         &self,
         request: Request,
@@ -119,6 +118,7 @@ impl Listener {
         started.map(drop)
     }
 
+    /// The task may have been killed meanwhile, which is no error.
     pub fn answer(&self, request: &Request, verdict: Verdict) {
         let (error, flags) = match verdict {
             Verdict::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),

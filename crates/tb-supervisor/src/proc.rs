@@ -1,6 +1,6 @@
 //! Looks at other processes.
 
-use std::{fs, io::IoSliceMut};
+use std::{fs, io::IoSliceMut, os::fd::OwnedFd};
 
 use nix::{
     sys::{
@@ -9,6 +9,7 @@ use nix::{
     },
     unistd::Pid,
 };
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::Task;
 
@@ -76,9 +77,25 @@ impl TaskStatus {
         self.field(name).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)
     }
 
+    /// Whether the task knows itself or its process by this id.
+    pub fn has_own_id(&self, id: u32) -> bool {
+        ["NStgid", "NSpid"].iter().any(|field| self.number(field) == Some(id))
+    }
+
     pub fn is_alive(&self) -> bool {
         self.field("State").is_some_and(|state| !state.starts_with(['Z', 'X']))
     }
+}
+
+/// The fields of `/proc/PID/stat` that tb reads, as proc(5) numbers them.
+pub const TERMINAL: usize = 7;
+pub const START_TIME: usize = 22;
+
+pub fn stat_field(task: Task, number: usize) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{task}/stat")).ok()?;
+    // The second is the name, which may hold anything.
+    let from_third = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    from_third.split_whitespace().nth(number - 3)?.parse().ok()
 }
 
 fn numbered_entries(directory: &str) -> Vec<Task> {
@@ -132,4 +149,19 @@ pub fn signal_descendants(others: impl IntoIterator<Item = Task>, signal: Signal
     for process in descendants.chain(others).collect::<foldhash::HashSet<_>>() {
         let _ = kill(pid(process), signal);
     }
+}
+
+fn errno(error: rustix::io::Errno) -> nix::Error {
+    nix::Error::from_raw(error.raw_os_error())
+}
+
+pub fn open_pidfd(process: Task) -> nix::Result<OwnedFd> {
+    let process = rustix::process::Pid::from_raw(process as i32).ok_or(nix::Error::EINVAL)?;
+    pidfd_open(process, PidfdFlags::empty()).map_err(errno)
+}
+
+/// One of a process's descriptors, for tb.
+pub fn copy_descriptor(process: Task, descriptor: u64) -> nix::Result<fs::File> {
+    let copy = pidfd_getfd(open_pidfd(process)?, descriptor as i32, PidfdGetfdFlags::empty());
+    copy.map(Into::into).map_err(errno)
 }

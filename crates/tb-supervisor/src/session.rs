@@ -8,11 +8,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
-    sys::signal::{SigSet, Signal},
+    sys::signal::{SigHandler, SigSet, Signal, signal},
     unistd::{Pid, getpgrp, setpgid, setsid, tcsetpgrp},
 };
 
-use crate::{Task, open_pidfd};
+use crate::{Task, proc::open_pidfd};
 
 // SAFETY: stdout stays open.
 const TERMINAL: BorrowedFd = unsafe { BorrowedFd::borrow_raw(libc::STDOUT_FILENO) };
@@ -47,6 +47,8 @@ pub(crate) unsafe fn begin() -> nix::Result<()> {
     // SAFETY: the keeper uses none of them again.
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
     if let Ok(exit) = open_pidfd(program) {
+        // SAFETY: no handler is installed.
+        let _ = unsafe { signal(Signal::SIGHUP, SigHandler::SigDfl) };
         let _ = SigSet::from(Signal::SIGHUP).thread_unblock();
         let wait = || poll(&mut [PollFd::new(exit.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
         while wait() == Err(Errno::EINTR) {}

@@ -1,40 +1,34 @@
 //! The ptrace requests that the tracer makes. A task can be killed at any moment, so most have no
 //! error: its exit is reported next.
 
-use std::{mem::MaybeUninit, ptr};
+use std::mem::MaybeUninit;
 
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    sys::ptrace::{self, Options},
+};
 use tb_policy::Syscall;
 
 use crate::{Call, Task, proc::pid};
 
-fn request(
-    request: libc::c_uint,
-    task: Task,
-    address: usize,
-    data: usize,
-) -> nix::Result<libc::c_long> {
-    // SAFETY: each caller passes what its request reads or writes.
-    Errno::result(unsafe { libc::ptrace(request, task, address, data) })
-}
-
 pub(crate) fn seize(task: Task, kill_with_tb: bool) -> nix::Result<()> {
-    use libc::*;
-    let follow =
-        PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
-    let options = follow
-        | PTRACE_O_TRACESYSGOOD
-        | if kill_with_tb { PTRACE_O_EXITKILL | PTRACE_O_TRACESECCOMP } else { 0 };
-    request(PTRACE_SEIZE, task, 0, options as usize).map(drop)
+    let mut options = Options::PTRACE_O_TRACECLONE
+        | Options::PTRACE_O_TRACEFORK
+        | Options::PTRACE_O_TRACEVFORK
+        | Options::PTRACE_O_TRACEEXEC
+        | Options::PTRACE_O_TRACESYSGOOD;
+    options.set(Options::PTRACE_O_EXITKILL | Options::PTRACE_O_TRACESECCOMP, kill_with_tb);
+    ptrace::seize(pid(task), options)
 }
 
-/// One of the requests that take a signal to deliver, or nothing.
+/// One of the requests that take a signal to deliver, or nothing. nix's know no real-time signals.
 pub(crate) fn control(kind: libc::c_uint, task: Task, signal: i32) {
-    let _ = request(kind, task, 0, signal as usize);
+    // SAFETY: such a request takes no pointers.
+    unsafe { libc::ptrace(kind, task, 0usize, signal as usize) };
 }
 
 pub(crate) fn event_message(task: Task) -> Option<Task> {
-    nix::sys::ptrace::getevent(pid(task)).ok().map(|message| message as Task)
+    ptrace::getevent(pid(task)).ok().map(|message| message as Task)
 }
 
 pub(crate) enum CallStop {
@@ -44,10 +38,11 @@ pub(crate) enum CallStop {
 
 pub(crate) fn call_stop(task: Task) -> Option<CallStop> {
     let mut info = MaybeUninit::<libc::ptrace_syscall_info>::zeroed();
-    request(libc::PTRACE_GET_SYSCALL_INFO, task, size_of_val(&info), info.as_mut_ptr() as usize)
-        .ok()?;
-    // SAFETY: it is all numbers, and a seccomp stop's part of the union starts as an entry's does.
+    // SAFETY: the request writes at most this much. It is all numbers, and a seccomp stop's part of the
+    // union starts as an entry's does.
     unsafe {
+        let (request, size) = (libc::PTRACE_GET_SYSCALL_INFO, size_of_val(&info));
+        Errno::result(libc::ptrace(request, task, size, info.as_mut_ptr())).ok()?;
         let info = info.assume_init();
         Some(match info.op {
             libc::PTRACE_SYSCALL_INFO_NONE => return None,
@@ -68,10 +63,7 @@ pub(crate) struct Registers(libc::user_regs_struct);
 
 impl Registers {
     pub(crate) fn of(task: Task) -> Option<Self> {
-        let mut registers = MaybeUninit::<libc::user_regs_struct>::uninit();
-        request(libc::PTRACE_GETREGS, task, 0, registers.as_mut_ptr() as usize).ok()?;
-        // SAFETY: the kernel has filled it.
-        Some(Self(unsafe { registers.assume_init() }))
+        ptrace::getregs(pid(task)).ok().map(Self)
     }
 
     pub(crate) fn instruction(&self) -> u64 {
@@ -94,7 +86,7 @@ impl Registers {
 
     pub(crate) fn set_errno(mut self, task: Task, errno: i64) {
         self.0.rax = -errno as u64;
-        let _ = request(libc::PTRACE_SETREGS, task, 0, ptr::from_ref(&self.0) as usize);
+        let _ = ptrace::setregs(pid(task), self.0);
     }
 }
 
@@ -116,5 +108,5 @@ pub fn refuse_entered(task: Task, errno: i32) {
 
 /// Asks a task to stop, and says whether it will.
 pub(crate) fn interrupt(task: Task) -> bool {
-    request(libc::PTRACE_INTERRUPT, task, 0, 0).is_ok()
+    ptrace::interrupt(pid(task)).is_ok()
 }

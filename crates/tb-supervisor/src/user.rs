@@ -7,7 +7,11 @@ use std::{
     path::PathBuf,
 };
 
-use nix::unistd::{self, Gid, Uid, User};
+use nix::{
+    errno::Errno,
+    sys::prctl::set_dumpable,
+    unistd::{self, Gid, Uid, User},
+};
 use tb_policy::Variables;
 
 /// The user who ran tb through `sudo`. The program runs as them, and tb's files are theirs.
@@ -15,7 +19,7 @@ use tb_policy::Variables;
 pub struct Invoker {
     pub uid: Uid,
     pub gid: Gid,
-    groups: Vec<Gid>,
+    groups: Vec<u32>,
     account: Option<User>,
     is_assumed: bool,
 }
@@ -52,6 +56,7 @@ impl Invoker {
             Some(account) => unistd::getgrouplist(&CString::new(&*account.name)?, gid)?,
             None => vec![gid],
         };
+        let groups = groups.into_iter().map(Gid::as_raw).collect();
         Ok(Some(Self { uid: uid.into(), gid, groups, account, is_assumed: false }))
     }
 
@@ -78,20 +83,35 @@ impl Invoker {
         }
     }
 
-    /// The same user, for a tb that has already become them.
-    pub fn assumed(self) -> Self {
-        Self { is_assumed: true, ..self }
+    /// Gives up root for good, on all of tb's threads.
+    pub fn assume(self) -> nix::Result<Self> {
+        if !self.is_assumed {
+            unistd::setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+            unistd::setresgid(self.gid, self.gid, self.gid)?;
+            unistd::setresuid(self.uid, self.uid, self.uid)?;
+            // Changing user hides a process from that user, and tb must see its own child.
+            set_dumpable(true)?;
+        }
+        Ok(Self { is_assumed: true, ..self })
     }
 
-    /// Gives up root for good. It allocates nothing, so a forked child may call it.
-    pub(crate) fn assume(&self) -> nix::Result<()> {
+    /// The same in a forked child, where libc would wait for threads that only the parent has.
+    pub(crate) fn assume_in_child(&self) -> nix::Result<()> {
         if self.is_assumed {
             return Ok(());
         }
-        unistd::setgroups(&self.groups)?;
-        unistd::setresgid(self.gid, self.gid, self.gid)?;
-        unistd::setresuid(self.uid, self.uid, self.uid)?;
-        // Changing user hides a process from that user, and tb must see its own child.
-        nix::sys::prctl::set_dumpable(true)
+        set_thread_ids([self.uid.as_raw(); 3], [self.gid.as_raw(); 3], &self.groups)?;
+        set_dumpable(true)
+    }
+}
+
+/// Sets the calling thread's real, effective and saved ids, where libc would set every thread's.
+/// `u32::MAX` leaves one as it is.
+pub fn set_thread_ids(user: [u32; 3], group: [u32; 3], groups: &[u32]) -> nix::Result<()> {
+    // SAFETY: the kernel only reads the list, and the other calls take no pointers.
+    unsafe {
+        Errno::result(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
+        Errno::result(libc::syscall(libc::SYS_setresgid, group[0], group[1], group[2]))?;
+        Errno::result(libc::syscall(libc::SYS_setresuid, user[0], user[1], user[2])).map(drop)
     }
 }

@@ -14,7 +14,7 @@ use tb_policy::{
 pub(crate) const TRAP_MARK: u32 = 0x7b00;
 
 /// No filter can see these calls' flags, or a ring's work. Programs fall back from all three.
-const ABSENT: [&str; 3] = ["clone3", "openat2", "io_uring_setup"];
+pub const ABSENT: [&str; 3] = ["clone3", "openat2", "io_uring_setup"];
 
 pub const DECLARATION: [Test; 1] = [Test::equals(0, OPTION)];
 /// How glibc makes its socket for the name-service cache, which it does without.

@@ -115,9 +115,9 @@ pub(crate) fn install(promises: Promises, label: Label) -> Result<(), Error> {
     let handler =
         SigAction::new(SigHandler::SigAction(on_trap), SaFlags::SA_ONSTACK, SigSet::all());
     // SAFETY: the handler allocates nothing and takes no lock.
-    let former = unsafe { sigaction(SIGSYS, &handler) };
-    FORMER_HANDLER.get_or_init(|| former);
-    former?;
+    let set_handler = || unsafe { sigaction(SIGSYS, &handler) };
+    FORMER_HANDLER.get_or_init(set_handler);
+    set_handler()?;
     SigSet::from(SIGSYS).thread_unblock()?;
     LABEL.set(label);
     Ok(tb_supervisor::filter::install(&Filter(with_ids.collect()))?)

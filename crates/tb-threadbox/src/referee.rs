@@ -46,12 +46,6 @@ fn ticks_since_boot() -> u64 {
         .map_or(u64::MAX, |now| (std::time::Duration::from(now).as_millis() / 10) as u64)
 }
 
-fn started_at(task: Task) -> Option<u64> {
-    let stat = std::fs::read(format!("/proc/{task}/stat")).ok()?;
-    let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    fields.split_whitespace().nth(19)?.parse().ok()
-}
-
 fn exists(task: Task) -> bool {
     // SAFETY: the call takes no pointers, and signal 0 is not sent.
     unsafe {
@@ -60,10 +54,7 @@ fn exists(task: Task) -> bool {
 }
 
 pub fn demand(call: &Call) -> Demand {
-    let is_caller = |id| {
-        let status = TaskStatus::of(call.task);
-        [status.number("NStgid"), status.number("NSpid")].contains(&Some(id))
-    };
+    let is_caller = |id| TaskStatus::of(call.task).has_own_id(id);
     Demand::of(&Operation::from_registers(call.syscall, call.arguments, is_caller))
 }
 
@@ -107,7 +98,7 @@ impl Referee {
     }
 
     fn is_stale(task: Task, sandbox: &Sandbox) -> bool {
-        started_at(task).is_some_and(|start| start > sandbox.since)
+        proc::stat_field(task, proc::START_TIME).is_some_and(|start| start > sandbox.since)
     }
 
     /// Threads that end with their process say nothing, so now and then the dead are looked for.

@@ -50,3 +50,19 @@ pub fn is_go(path: &Path) -> bool {
         elf.section_header_by_name(".go.buildinfo").is_ok_and(|section| section.is_some())
     })
 }
+
+/// An executable, and then the interpreters and the loader that starting it takes, each with its kind.
+pub fn chain(first: PathBuf) -> impl Iterator<Item = (PathBuf, Option<Kind>)> {
+    /// The kernel's limit: a file, five interpreters and a loader.
+    const LONGEST: usize = 7;
+    let with_kind = |file: PathBuf| (kind(&file), file);
+    let next = move |(kind, _): &(Option<Kind>, PathBuf)| match kind.as_ref()? {
+        Kind::Script(next) | Kind::Dynamic(next) => {
+            Some(with_kind(next.canonicalize().unwrap_or_else(|_| next.clone())))
+        }
+        Kind::Static => None,
+    };
+    std::iter::successors(Some(with_kind(first)), next)
+        .take(LONGEST)
+        .map(|(kind, file)| (file, kind))
+}

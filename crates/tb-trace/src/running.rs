@@ -7,6 +7,7 @@ use std::{
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
 };
 
 use tb_policy::{
@@ -34,8 +35,20 @@ pub enum AttachError {
          kernel.yama.ptrace_scope set to 0"
     )]
     NotPermitted(Task),
+    #[error(
+        "the first thread of process {0} has exited, so tb cannot attach to it; record it from its start"
+    )]
+    Headless(Task),
     #[error("cannot attach")]
     Other(#[from] io::Error),
+}
+
+const ENDING: Duration = Duration::from_millis(500);
+
+impl From<nix::Error> for AttachError {
+    fn from(errno: nix::Error) -> Self {
+        Self::Other(errno.into())
+    }
 }
 
 /// Whether any task has needed [`from_own_root`] to change a path.
@@ -68,7 +81,7 @@ pub(crate) fn linked_file(link: &str) -> io::Result<PathBuf> {
     }
 }
 
-pub(crate) fn executable(task: Task) -> io::Result<PathBuf> {
+pub fn executable(task: Task) -> io::Result<PathBuf> {
     linked_file(&format!("/proc/{task}/exe"))
 }
 
@@ -107,10 +120,12 @@ pub(crate) fn space(task: Task) -> Space {
 /// The process that has a thread `task`, after telling the sink where it runs.
 pub(crate) fn begin(task: Task, tree: &mut Tree) -> Result<Task, AttachError> {
     let status = TaskStatus::of(task);
-    let process = status
-        .number("Tgid")
-        .filter(|_| status.is_alive())
-        .ok_or(AttachError::NoSuchProcess(task))?;
+    let process = status.number("Tgid").ok_or(AttachError::NoSuchProcess(task))?;
+    match TaskStatus::of(process) {
+        first if is_headless(&first) => return Err(AttachError::Headless(process)),
+        first if !first.is_alive() => return Err(AttachError::NoSuchProcess(task)),
+        _ => {}
+    }
     let cwd = fs::read_link(format!("/proc/{process}/cwd"))
         .map_err(|_| AttachError::NotPermitted(process))?;
     executable(process).map_err(|_| AttachError::NoSuchProcess(task))?;
@@ -151,7 +166,25 @@ pub(crate) fn introduce_thread(
     }
 }
 
+/// Whether its first thread has exited and others run on. The kernel then shows little of it.
+fn is_headless(status: &TaskStatus) -> bool {
+    !status.is_alive() && status.number("Threads") > Some(1)
+}
+
 /// The process and its descendants that are alive.
-pub(crate) fn family(root: Task) -> impl Iterator<Item = (Task, Option<Task>)> {
-    proc::family(root).into_iter().filter(|&(process, _)| TaskStatus::of(process).is_alive())
+pub(crate) fn family(root: Task) -> Result<Vec<(Task, Option<Task>)>, AttachError> {
+    let mut living = Vec::new();
+    for (process, parent) in proc::family(root) {
+        let status = TaskStatus::of(process);
+        // One that is ending looks the same for a moment.
+        let is_still = || {
+            std::thread::sleep(ENDING);
+            is_headless(&TaskStatus::of(process))
+        };
+        if is_headless(&status) && is_still() {
+            return Err(AttachError::Headless(process));
+        }
+        living.extend(status.is_alive().then_some((process, parent)));
+    }
+    Ok(living)
 }

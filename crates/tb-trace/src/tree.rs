@@ -57,7 +57,7 @@ pub(crate) struct Registers {
     pub(crate) first_argument: u64,
 }
 
-fn hash(value: impl std::hash::Hash) -> u64 {
+pub(crate) fn hash(value: impl std::hash::Hash) -> u64 {
     foldhash::fast::FixedState::default().hash_one(value)
 }
 

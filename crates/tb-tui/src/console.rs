@@ -3,17 +3,18 @@
 use std::{
     fs::File,
     io::{self, IsTerminal, Write},
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
     sync::Mutex,
 };
 
 use nix::{
     fcntl::{FcntlArg, FdFlag, OFlag, fcntl},
-    pty::{Winsize, openpty},
+    pty::openpty,
     sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr},
     unistd::{dup2_stderr, dup2_stdin, dup2_stdout},
 };
 use ratatui::layout::Size;
+use rustix::termios::{Winsize, tcgetwinsize, tcsetwinsize};
 
 /// The other screen, no cursor, and the mouse's clicks and wheel.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?1000h\x1b[?1006h\x1b[2J";
@@ -101,21 +102,14 @@ impl Console {
     }
 
     pub(crate) fn size(&self) -> Size {
-        let mut size = Winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: the request writes a `Winsize`.
-        unsafe { libc::ioctl(self.terminal.as_raw_fd(), libc::TIOCGWINSZ, &mut size) };
         // A terminal that was never told its size has none.
-        if size.ws_row == 0 || size.ws_col == 0 {
-            Size::new(80, 24)
-        } else {
-            Size::new(size.ws_col, size.ws_row)
-        }
+        let size = tcgetwinsize(&self.terminal).ok().filter(|it| it.ws_row > 0 && it.ws_col > 0);
+        size.map_or(Size::new(80, 24), |size| Size::new(size.ws_col, size.ws_row))
     }
 
     pub(crate) fn resize_program(&self, Size { width, height }: Size) {
         let size = Winsize { ws_row: height, ws_col: width, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: the request reads a `Winsize`.
-        unsafe { libc::ioctl(self.pty.as_raw_fd(), libc::TIOCSWINSZ, &size) };
+        let _ = tcsetwinsize(&self.pty, size);
     }
 }
 

@@ -217,15 +217,15 @@ impl Model {
         }
     }
 
-    /// Moves a trace on if it is playing. Returns when the screen will next change by itself.
+    /// Moves a trace on if it is playing. Returns when its next step is due.
     pub(crate) fn advance(&mut self) -> Option<Duration> {
         let (steps, pause) = PLAYING;
-        match self.trace.as_ref().filter(|_| self.is_playing) {
-            Some(trace) => {
-                self.seek(self.played + trace.len().div_ceil(steps));
-                Some(pause)
-            }
-            None => self.activity.is_fading().then_some(activity::PERIOD),
-        }
+        let trace = self.trace.as_ref().filter(|_| self.is_playing)?;
+        self.seek(self.played + trace.len().div_ceil(steps));
+        Some(pause)
+    }
+
+    pub(crate) fn is_fading(&self) -> bool {
+        self.activity.is_fading()
     }
 }

@@ -106,16 +106,18 @@ impl Screen {
             model.run(&inputs, |model| {
                 let again = model.advance();
                 let snapshot = model.snapshot(Instant::now());
-                let is_busy = snapshot.rows.iter().any(|row| row.history.iter().any(|&it| it > 0));
                 publish.send_replace(snapshot.into());
-                again.or(is_busy.then_some(crate::activity::PERIOD))
+                again.or(model.is_fading().then_some(crate::activity::PERIOD))
             });
         });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let shown = runtime.block_on(self.show(snapshots, &commands, &stop, abandoned));
         let _ = commands.send(Input::Command(Command::Quit));
         if shown.is_err() {
-            ENDINGS.into_iter().for_each(stop);
+            for signal in ENDINGS.into_iter().chain([SIGTERM; 2]) {
+                stop(signal);
+                std::thread::sleep(PATIENCE / 10);
+            }
         }
         shown
     }

@@ -5,16 +5,14 @@ use std::{
     fmt,
     fs::{self, File},
     io::{self, Read, Write},
-    os::{
-        fd::AsRawFd,
-        unix::{fs::OpenOptionsExt, net::UnixStream},
-    },
+    os::unix::{fs::OpenOptionsExt, net::UnixStream},
 };
 
 use libc::{AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_NODEV, MOUNT_ATTR_RDONLY};
 use nix::{
     errno::Errno,
     mount::{MsFlags, mount},
+    sched::{CloneFlags, setns, unshare},
     sys::wait::waitpid,
     unistd::{Pid, chdir, fchdir, getegid, geteuid},
 };
@@ -106,8 +104,7 @@ impl Change {
             Self::Pin(directories) => pin(directories),
             Self::PinLink(path) => mount_on_itself(path, || Ok(())),
             Self::Enter(path) => chdir(&**path),
-            // SAFETY: the call takes no pointers.
-            Self::Lock => Errno::result(unsafe { libc::unshare(BOTH) }).map(drop),
+            Self::Lock => unshare(CloneFlags::from_bits_retain(BOTH)),
         }
     }
 }
@@ -194,8 +191,7 @@ impl Namespace {
 
     pub(super) fn enter(&self) -> nix::Result<()> {
         for namespace in [&self.user, &self.mounts] {
-            // SAFETY: the call takes no pointers.
-            Errno::result(unsafe { libc::setns(namespace.as_raw_fd(), 0) })?;
+            setns(namespace, CloneFlags::empty())?;
         }
         fchdir(&self.cwd)
     }

@@ -69,7 +69,7 @@ fn learned(request: &Request, label: &[u8]) -> Result<Option<BTreeSet<Promise>>,
         .filter_map(|(path, program)| {
             // The exported call for a pool of threads has the pool's `*` in its label.
             let own = program.threads.get(&row).or_else(|| program.threads.get(&*pool))?;
-            let forked = program.threads.get(&format!("{row} (forked)"));
+            let forked = program.threads.get(&tb_learn::forked_row(&row));
             Some((path, forked.map_or(own.threadbox.clone(), |it| &it.threadbox | &own.threadbox)))
         });
     let Some((first, promises)) = found.next() else { return Ok(None) };
@@ -104,7 +104,7 @@ fn update_calls(
             leave(format!("the label \"{shown}\" was never seen running"));
             continue;
         };
-        let words = promises.iter().map(|promise| promise.word()).collect::<Vec<_>>().join(" ");
+        let words = tb_policy::text::joined(promises.iter());
         let Some(literal) = call.promises else {
             leave(format!("\"{shown}\" needs \"{words}\", but its promises are no plain string"));
             continue;

@@ -1,7 +1,7 @@
 //! Makes the probes follow processes that are already running.
 
 use std::{
-    fs, io,
+    fs,
     os::fd::{AsFd, OwnedFd},
 };
 
@@ -10,12 +10,12 @@ use foldhash::HashSet;
 use tb_abi::maps::{ATTACHED_THREAD, Thread, phase};
 use tb_policy::Syscall;
 use tb_supervisor::{
-    Call, Task, open_pidfd,
-    proc::{self, TaskStatus},
+    Call, Task,
+    proc::{self, TaskStatus, open_pidfd},
 };
 
 use super::load::Probes;
-use crate::{rootless, running, tree::Tree};
+use crate::{AttachError, rootless, running, tree::Tree};
 
 fn number(task: Task) -> Task {
     task | ATTACHED_THREAD
@@ -36,7 +36,7 @@ pub(super) fn enrol_family(
     probes: &Probes,
     root: Task,
     tree: &mut Tree,
-) -> io::Result<Vec<OwnedFd>> {
+) -> Result<Vec<OwnedFd>, AttachError> {
     let reference = Thread { phase: phase::REFERENCE, ..Thread::zeroed() };
     probes.enrol(open_pidfd(std::process::id())?.as_fd(), &reference)?;
     // A large tree has more processes than the usual limit on descriptors.
@@ -47,8 +47,10 @@ pub(super) fn enrol_family(
     let (mut processes, mut tried, mut threads) = (Vec::new(), HashSet::default(), 0);
     // Until a process is enrolled, it can start others that are not followed.
     loop {
-        let new: Vec<_> =
-            running::family(root).filter(|&(process, _)| tried.insert(process)).collect();
+        let new: Vec<_> = running::family(root)?
+            .into_iter()
+            .filter(|&(process, _)| tried.insert(process))
+            .collect();
         if new.is_empty() {
             tree.sink.attached(threads);
             return Ok(processes);

@@ -47,7 +47,7 @@ struct Known {
 
 pub(super) struct Decoder<'a> {
     pub(super) tree: Tree<'a>,
-    resolver: Resolver,
+    pub(super) resolver: Resolver,
     pids: HashMap<Task, [u32; 2]>,
     operations: IndexSet<SharedOperation, foldhash::fast::RandomState>,
     /// The latest two, since one CPU can rely on an entry while another replaces it.

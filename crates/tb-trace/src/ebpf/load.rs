@@ -110,7 +110,7 @@ impl Probes {
     }
 
     /// Gives a process's first thread its state, unless it has one. A pidfd names it, so pid
-    /// namespaces do not matter. It allocates nothing.
+    /// namespaces do not matter.
     pub(super) fn enrol(&self, process: BorrowedFd, state: &Thread) -> nix::Result<()> {
         const BPF_MAP_UPDATE_ELEM: i32 = 2;
         const BPF_NOEXIST: u64 = 1;

@@ -14,7 +14,9 @@ use std::{error::Error, io, os::fd::AsFd, sync::mpsc};
 use bytemuck::Zeroable;
 use tb_abi::maps::Thread;
 use tb_supervisor::{
-    Ending, Launch, LaunchError, Signals, Task, filter::install, open_pidfd, proc::TaskStatus,
+    Ending, Launch, LaunchError, Signals, Task,
+    filter::install,
+    proc::{TaskStatus, open_pidfd},
 };
 
 pub use self::fit::load_object;
@@ -185,7 +187,10 @@ impl Recorder {
                         records.iter().for_each(|record| decoder.decode(record))
                     }
                     Batch::Tick => decoder.report_counts(),
-                    Batch::Idle => decoder.tree.sink.idle(),
+                    Batch::Idle => {
+                        decoder.resolver.forget_directories();
+                        decoder.tree.sink.idle()
+                    }
                     Batch::Outlived(tasks) => decoder.tree.sink.outlived(tasks),
                 }
             }

@@ -110,7 +110,7 @@ pub fn attach(task: Task, signals: &Signals, sink: &mut dyn Sink) -> Result<Endi
     // Until a task is seized, it can start others that are not followed.
     loop {
         let before = tried.len();
-        for (process, parent) in running::family(root) {
+        for (process, parent) in running::family(root)? {
             for thread in proc::threads(process).into_iter().filter(|&thread| tried.insert(thread))
             {
                 if supervisor.seize(thread, process).is_ok() {

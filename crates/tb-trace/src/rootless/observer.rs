@@ -396,6 +396,8 @@ impl Observer for Recorder<'_, '_> {
             false => {}
             true => match self.intercepted_again(call) {
                 Verdict::Continue => {}
+                // No descriptor can be handed in here, and the task could swap the path.
+                Verdict::Opened { .. } => refuse_entered(call.task, libc::EACCES),
                 Verdict::Fail(errno) => refuse_entered(call.task, errno),
                 _ => {
                     reading.operation.outcome = Outcome::Failed(libc::EPERM as u16);

@@ -1,7 +1,5 @@
 //! What kind of socket a live process's descriptor is.
 
-use std::ffi::CString;
-
 use foldhash::HashMap;
 use tb_policy::event::{Role, Socket};
 
@@ -38,15 +36,7 @@ impl Sockets {
 
 /// Containers often refuse `pidfd_getfd`, and this needs no copy of the descriptor.
 fn protocol_of(link: &str) -> Option<Socket> {
-    let (link, mut name) = (CString::new(link).ok()?, [0u8; 32]);
-    // SAFETY: both strings end in NUL, and the call writes at most `name.len()` bytes.
-    let length = unsafe {
-        libc::getxattr(
-            link.as_ptr(),
-            c"system.sockprotoname".as_ptr(),
-            name.as_mut_ptr().cast(),
-            name.len(),
-        )
-    };
-    socket_of_protocol(name.get(..usize::try_from(length).ok()?)?.strip_suffix(b"\0")?)
+    let mut name = [0u8; 32];
+    let length = rustix::fs::getxattr(link, "system.sockprotoname", &mut name).ok()?;
+    socket_of_protocol(name[..length].strip_suffix(b"\0")?)
 }

@@ -1,18 +1,18 @@
 //! Decides which calls get a stack, and takes it.
 
 use std::{
-    hash::{BuildHasher, Hash},
+    hash::Hash,
     time::{Duration, Instant},
 };
 
-use foldhash::{HashMap, HashSet, fast::FixedState};
+use foldhash::{HashMap, HashSet};
 use tb_abi::wire::STACK_BYTES;
 use tb_policy::{event::Operation, evidence::Stack};
 use tb_supervisor::{Task, frame_registers, proc};
 
 use crate::{
     running,
-    tree::{Registers, Tree},
+    tree::{Registers, Tree, hash},
 };
 
 /// In each period: how many stacks are taken of one kind of call, and of one operation, by the
@@ -20,10 +20,6 @@ use crate::{
 const BY_KIND: u32 = 64;
 const BY_OPERATION: u32 = 8;
 const PERIOD: Duration = Duration::from_secs(1);
-
-fn hash(value: impl Hash) -> u64 {
-    FixedState::default().hash_one(value)
-}
 
 /// One task's part.
 #[derive(Default)]

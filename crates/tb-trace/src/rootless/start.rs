@@ -1,7 +1,6 @@
 //! A program that a live task has just started.
 
 use std::{
-    ffi::CString,
     ops::Range,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -44,14 +43,8 @@ impl Loader {
 /// Whether a program would have gained privileges, were it not traced by somebody without them.
 pub(super) fn is_denied_privileges(program: &Path) -> bool {
     let Ok(file) = program.metadata() else { return false };
-    let has_capabilities = || {
-        let path = CString::new(program.as_os_str().as_encoded_bytes()).unwrap_or_default();
-        // SAFETY: both strings end in NUL, and with a size of 0 nothing is written.
-        unsafe {
-            libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), std::ptr::null_mut(), 0)
-                > 0
-        }
-    };
+    let has_capabilities =
+        || rustix::fs::getxattr(program, "security.capability", &mut [0u8; 0]).is_ok();
     !geteuid().is_root()
         && ((file.mode() & libc::S_ISUID != 0 && file.uid() != geteuid().as_raw())
             || (file.mode() & libc::S_ISGID != 0 && file.gid() != getegid().as_raw())

@@ -92,8 +92,10 @@ impl<'a> Assembler<'a> {
     pub(super) fn take_line(&mut self, text: &[u8]) {
         self.file.line += 1;
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii_end();
-        self.file.is_in_summary |= self.file.is_pure && text.starts_with(b"% time");
+        self.file.is_in_summary |= self.file.is_pure
+            && (text.starts_with(b"% time") || text.starts_with(b"System call usage summary"));
         if self.file.is_in_summary {
+            self.file.is_in_summary = !text.ends_with(b" total");
             return;
         }
         let (mut owner, mut rest) = line::owner(text);

@@ -46,9 +46,6 @@ const ANONYMOUS: &[(&str, &str)] = &[
     ("timerfd_create", "timerfd"),
 ];
 
-/// The kernel's limit on scripts whose interpreters are scripts.
-const MAX_INTERPRETERS: usize = 4;
-
 struct State {
     process: Rc<RefCell<Process>>,
     stage: Stage,
@@ -143,18 +140,14 @@ impl<'a> Replay<'a> {
     }
 
     fn program(&mut self, file: &Path) -> (PathBuf, Option<Option<PathBuf>>) {
-        let resolve = |path: PathBuf| path.canonicalize().unwrap_or(path);
         let inspect = |file: &PathBuf| {
-            let mut program = file.clone();
-            for _ in 0..=MAX_INTERPRETERS {
-                match executable::kind(&program) {
-                    Some(Kind::Script(interpreter)) => program = resolve(interpreter),
-                    Some(Kind::Dynamic(loader)) => return (program, Some(Some(resolve(loader)))),
-                    Some(Kind::Static) => return (program, Some(None)),
-                    None => break,
+            let mut chain = executable::chain(file.clone());
+            match chain.find(|(_, kind)| !matches!(kind, Some(Kind::Script(_)))) {
+                Some((program, kind)) => {
+                    (program, kind.map(|_| chain.next().map(|(loader, _)| loader)))
                 }
+                None => (file.clone(), None),
             }
-            (program, None)
         };
         self.programs.entry(file.to_owned()).or_insert_with_key(inspect).clone()
     }

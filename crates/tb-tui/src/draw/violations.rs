@@ -14,7 +14,7 @@ use crate::{
 
 fn who(violation: &Violation) -> &str {
     let (program, thread) = &violation.row;
-    thread.as_deref().unwrap_or_else(|| program.as_str().rsplit('/').next().unwrap_or_default())
+    thread.as_deref().unwrap_or_else(|| program.file_name())
 }
 
 /// Its file's name and its line, or else its function.
