@@ -73,7 +73,7 @@ fn what_is_denied_is_not_exported() {
     assert!(!profile.contains("\"setuid\"") && profile.contains("\"setgid\""));
     scratch
         .tb(&["export", "pledge"])
-        .says("only `tb run` holds: deny write; deny read $CWD/input.txt");
+        .says("only `tb run` holds: deny setuid; deny write; deny read $CWD/input.txt");
 }
 
 #[test]

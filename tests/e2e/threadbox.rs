@@ -124,7 +124,7 @@ fn a_declared_thread_gets_no_ring_though_the_policy_has_one() {
     scratch.try_learn(&["--", &program, "do", "", "io_uring"]).expect(1);
     scratch.write(
         "tb.toml",
-        scratch.read("tb.toml").replace("\"exit\",", "\"exit\", \"io_uring_setup\","),
+        scratch.read("tb.toml").replace("\"exit_group\",", "\"exit_group\", \"io_uring_setup\","),
     );
     assert!(scratch.read("tb.toml").contains("io_uring_setup"));
     scratch.tb(&["run", "--", &program, "do", "", "io_uring"]).expect(1);

@@ -322,7 +322,7 @@ impl Observer for Guard<'_> {
             return;
         };
         let file = executable_of(task);
-        let is_nameless = file.as_os_str().as_encoded_bytes().starts_with(b"/memfd:");
+        let is_nameless = file == Path::new(tb_trace::NAMELESS);
         if !asking.let_run(former, &file)
             && !is_nameless
             && !self.broker.grants(&file, Access::Execute)

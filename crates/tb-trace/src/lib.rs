@@ -14,7 +14,7 @@ mod tree;
 
 pub use tree::OUTPUTS;
 
-pub use running::{AttachError, executable as executable_of};
+pub use running::{AttachError, NAMELESS, executable as executable_of};
 use tb_policy::{
     event::Event,
     filter::{ALLOW, Filter, Verdicts},

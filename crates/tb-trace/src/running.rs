@@ -43,6 +43,9 @@ pub enum AttachError {
     Other(#[from] io::Error),
 }
 
+/// What a program is called that is run from a memfd, and so has no path.
+pub const NAMELESS: &str = "/memfd";
+/// How long a process may take to end.
 const ENDING: Duration = Duration::from_millis(500);
 
 impl From<nix::Error> for AttachError {
@@ -76,8 +79,7 @@ pub(crate) fn descriptor_link(link: &str) -> io::Result<PathBuf> {
 pub(crate) fn linked_file(link: &str) -> io::Result<PathBuf> {
     match Link::parse(from_own_root(link, fs::read_link(link)?).as_os_str().as_encoded_bytes()) {
         Link::Other(Object::File(path)) => Ok(path),
-        // A program run from a memfd has no path, but needs a name.
-        _ => Ok("/memfd".into()),
+        _ => Ok(NAMELESS.into()),
     }
 }
 
