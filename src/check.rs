@@ -15,6 +15,7 @@ use crate::{
     collector::Collector,
     diff::{self, output::Output, side::Loaded},
     learn::allows_io_uring,
+    notes::is_go,
     sources,
     terminal::counted,
 };
@@ -49,7 +50,13 @@ fn check_run(arguments: &Check, old: &Loaded, options: Options) -> Result<Report
     let (mut observations, ending) = record(arguments)?;
     let learned = observations.learn();
     let options = Options { by_thread: arguments.by_thread, ..options };
-    let mut findings = tb_diff::check_run(old.side(), &mut observations, &learned, options)?;
+    let mut findings = tb_diff::check_run(
+        old.side(),
+        &mut observations,
+        &learned,
+        |it| is_go(&learned, it),
+        options,
+    )?;
     // Freeing a large recording piece by piece takes longer than exiting.
     std::mem::forget(observations);
 

@@ -37,6 +37,7 @@ mod tests {
                 inner.get_bin_name().unwrap(),
                 help.join("\n")
             );
+            describe(inner, page);
         }
     }
 

@@ -20,16 +20,19 @@ const POOLS: &[(&str, &str)] = &[
 const POOLED_PROGRAMS: &[(&str, &str)] =
     &[("node", "Node's file operations"), ("nodejs", "Node's file operations")];
 
+pub(crate) fn is_go(learned: &Learned, program: &PathPattern) -> bool {
+    learned.executables.get(program).is_some_and(|file| executable::is_go(file))
+}
+
 /// What moves between a program's threads, if its runtime is known for that.
 fn roaming_work(learned: &Learned, path: &PathPattern, thread: &str) -> Option<&'static str> {
     let by_name = POOLS.iter().find(|(start, _)| thread.starts_with(start));
     let by_program = || POOLED_PROGRAMS.iter().find(|(name, _)| path.file_name() == *name);
-    let is_go = || learned.executables.get(path).is_some_and(|file| executable::is_go(file));
     let unnamed = thread.starts_with(UNNAMED);
     by_name
         .or_else(|| by_program().filter(|_| unnamed))
         .map(|(_, work)| *work)
-        .or_else(|| (unnamed && is_go()).then_some("Go's goroutines"))
+        .or_else(|| (unnamed && is_go(learned, path)).then_some("Go's goroutines"))
 }
 
 pub(crate) fn notes(learned: &Learned, ending: Ending) -> Vec<String> {

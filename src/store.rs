@@ -44,7 +44,7 @@ fn parse(path: &Path, text: &str) -> Result<Policy> {
 pub(crate) fn read(path: &Path) -> Result<(Policy, String)> {
     let Some(text) = read_text(path)? else {
         bail!(
-            "there is no policy at {}; make one with `tb learn -- ./app`, or name one with -p",
+            "there is no policy at {}; make one with `tb learn -- ./app`, or name another",
             shown(path)
         );
     };

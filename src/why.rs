@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::json;
 use tb_learn::seccomp::Plan;
 use tb_policy::{
-    PathPattern, Pledge, Policy, Promise, Right, Rule, Variables,
+    Access, PathPattern, Pledge, Policy, Promise, Right, Rule, Variables,
     evidence::{Cause, Evidence, Frame},
     grant::Grant,
     text::Printable,
@@ -34,6 +34,7 @@ enum Subject {
     Pledge(Pledge),
     Call(Rule),
     Right(Right),
+    Access(Access),
     /// A file, or a directory with all that is beneath it.
     Path(PathPattern),
     /// A part of an endpoint.
@@ -63,6 +64,7 @@ fn subjects(word: &OsStr, variables: &Variables) -> Vec<Subject> {
         text.parse().map(Subject::Right).ok(),
     ];
     let mut subjects: Vec<_> = named.into_iter().flatten().collect();
+    subjects.extend(text.parse().map(Subject::Access).ok().filter(|_| subjects.is_empty()));
     if subjects.is_empty() {
         let is_address = text.parse::<IpAddr>().is_ok()
             || text.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok());
@@ -93,6 +95,7 @@ impl Subject {
             Self::Pledge(promise) => needs.pledges.contains(promise),
             Self::Call(rule) => needs.rule.is_some_and(|own| rule.covers(own)),
             Self::Right(right) => needs.rights.values().any(|rights| rights.contains(right)),
+            Self::Access(access) => needs.paths.iter().any(|own| own.access == *access),
             Self::Path(path) => {
                 needs.paths.iter().any(|own| overlap(path, &own.path) || own.entry == *path)
             }
@@ -113,6 +116,7 @@ impl Subject {
             (Self::Path(asked), Grant::Path(path, _) | Grant::RuntimePath(path, _)) => {
                 overlap(asked, path)
             }
+            (Self::Access(asked), _) => grant.file().is_some_and(|(_, access)| *asked == access),
             (Self::Address(part), Grant::Network(endpoint)) => {
                 has_part(&endpoint.to_string(), part)
             }
@@ -224,7 +228,8 @@ fn misspelling(word: &OsStr) -> Option<anyhow::Error> {
     let near = errors.into_iter().find(|error| error.to_string().contains("did you mean"));
     let unknown =
         || anyhow!("`{}` is no promise, syscall, right, file or address", Printable(text));
-    (is_word && text.parse::<Right>().is_err()).then(|| near.map_or_else(unknown, Into::into))
+    (is_word && text.parse::<Right>().is_err() && text.parse::<Access>().is_err())
+        .then(|| near.map_or_else(unknown, Into::into))
 }
 
 pub(crate) fn run(Why { policy, what, all, json }: &Why) -> Result<()> {

@@ -84,7 +84,12 @@ impl Loaded {
         let is_from_git = file_in_revision(given).is_some() && !given.exists();
         ensure!(
             is_from_git || given.try_exists().unwrap_or(true),
-            "there is no policy at {}; make one with `tb learn -- ./app`, or name another",
+            "there is no policy at {}; make one with `tb learn -- ./app`, name another, or put `--` before a command",
+            shown(given)
+        );
+        ensure!(
+            tb_trace::executable::kind(given).is_none(),
+            "{0} is a program; to check a run of it, use `tb check -- {0}`",
             shown(given)
         );
         let bytes = match is_from_git {

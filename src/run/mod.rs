@@ -30,11 +30,11 @@ use crate::{
 fn complain(enforcement: &Enforcement) -> Result<u8> {
     let (Enforcement { policy, launch, .. }, text) = (enforcement, enforcement.text());
     let sandbox = Sandbox::new(policy, enforcement.mechanism(), launch, Options::default())?;
-    let mut collector = Collector::new(None, None)?;
+    let (complainer, mut collector) = (sandbox.complainer()?, Collector::new(None, None)?);
     let recording = Recording { allow_io_uring: allows_io_uring(policy), ..Recording::quiet() };
     let ending = sources::launch(launch, &recording, &mut collector)?;
     let (mut observations, _) = collector.finish();
-    let complaints = sandbox.complaints(&mut observations);
+    let complaints = complainer(&mut observations);
     match complaints.len() {
         0 => say("nothing would have been refused"),
         count => say(format_args!("{} would have been refused:", counted(count, "thing"))),

@@ -402,3 +402,47 @@ fn a_star_stands_for_no_secret_and_a_temporary_name_for_no_older_file() {
         tb(&["run", "--", "cat", file]).expect(0);
     }
 }
+
+#[test]
+fn a_name_that_another_program_makes_stands_for_no_older_file() {
+    let scratch = Scratch::new();
+    scratch.write("tmp.notes", "");
+    let tb = |words: &[&str], file| {
+        let job = ["--", "sh", "-c", "d=$(mktemp -p ~); cat $d $0 && rm $d", file];
+        run(scratch.command(&[&[TB], words, &job].concat()).env("HOME", scratch.root()))
+    };
+    tb(&["learn"], "input.txt").expect(0);
+    tb(&["check"], "input.txt").expect(0);
+    tb(&["run", "--complain"], "input.txt").says("nothing would have been refused");
+    assert!(!tb(&["watch", "--lines"], "input.txt").stderr.contains("VIOLATION"));
+
+    tb(&["check"], "tmp.notes").expect(1).reports("+ read $HOME/tmp.notes");
+    tb(&["run", "--complain"], "tmp.notes").says("\"$HOME/tmp.notes\" = [\"read\"]");
+    tb(&["watch", "--lines"], "tmp.notes").says("VIOLATION");
+    tb(&["run"], "tmp.notes").expect(1);
+    tb(&["learn"], "tmp.notes").expect(0);
+    tb(&["run"], "tmp.notes").expect(0);
+    tb(&["learn", "--replace"], "tmp.notes").expect(0);
+    tb(&["run"], "tmp.notes").expect(0);
+}
+
+#[test]
+fn a_go_program_passes_whichever_thread_does_what() {
+    let scratch = Scratch::new();
+    let mut build =
+        scratch.command(&["go", "build", "-o", "app", &format!("{FIXTURE_SOURCES}/real/hello.go")]);
+    succeed(build.env("GOCACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/go")));
+    scratch.learn(&["./app"]);
+    let moved = |promises| {
+        let policy =
+            scratch.read("tb.toml").replace("threadbox = [\n  \"rpath\",", "threadbox = [");
+        scratch.write(
+            "moved.toml",
+            format!("{policy}[programs.'$CWD/app'.threads.other]\nthreadbox = {promises}\n"),
+        );
+        check(&scratch, &["-p", "moved.toml", "--as", "threadbox", "--", "./app"])
+    };
+    moved("['rpath']").expect(0);
+    moved("[]").expect(1).reports("promise rpath");
+    scratch.tb(&["check", "/bin/true"]).expect(2).says("tb check -- /bin/true");
+}

@@ -38,6 +38,9 @@ fn a_lock_or_a_temporary_name_grants_no_older_file(scratch: Scratch) {
 fn these_run_again(scratch: Scratch) {
     for script in [
         python("os.openpty()"),
+        python(
+            "n = home + \"/.s.tmp\" + os.urandom(6).hex(); open(n, \"w\"); os.rename(n, home + \"/.s\")",
+        ),
         python("os.environ[\"TMPDIR\"] = home; tempfile.TemporaryDirectory().cleanup()"),
         "TMPDIR=~ perl -MFile::Temp=tempfile -e 'tempfile(UNLINK => 1)'".to_owned(),
         "made=$(mktemp -d ~/tmp.XXXXXXXXXX) && mkdir $made/inner && rm -r $made".to_owned(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tb_policy::{
     Access, Limits, PathPattern, Paths, Policy, Program,
-    grant::{Grant, PathIndex, is_temporary, lasting_and_temporary},
+    grant::{Grant, PathIndex, is_temporary},
 };
 
 use crate::{
@@ -32,6 +32,8 @@ struct Pair<'a, 'p> {
     wanted: &'a Program,
     held: &'p Program,
     partner: &'p Partner<'a>,
+    /// What the partner's tree makes, and then its own.
+    made: &'p [Paths; 2],
 }
 
 impl<'a> Pair<'a, '_> {
@@ -57,20 +59,21 @@ impl<'a> Pair<'a, '_> {
 
     /// The grants that hold for files which were there before the run, where the partner's do not.
     fn older_files(&self, is_run: bool) -> BTreeSet<(&'a PathPattern, Access)> {
-        let has_any = |paths: &Paths| {
-            paths.keys().any(|it| it.as_str().contains('*') && is_temporary(paths, it))
-        };
-        if !(has_any(&self.held.paths) || has_any(&self.held.runtime.paths)) {
+        let [its_made, own_made] = self.made;
+        if !its_made.keys().any(|it| is_temporary(its_made, it)) {
             return BTreeSet::new();
         }
-        let (held, wanted) = (self.held.all_paths(), self.wanted.all_paths());
-        let lasting = lasting_and_temporary(&held).0;
-        let (all, lasting) = (PathIndex::new(&held), PathIndex::new(&lasting));
+        let held = self.held.all_paths();
+        let held = PathIndex::new(&held);
         let is_wider = |&(path, access): &(&PathPattern, Access)| {
-            all.covers(path, access)
+            held.covers(path, access)
                 && match is_run {
-                    true => !all.covers_in_run(&wanted, path, access),
-                    false => !lasting.covers(path, access) && !is_temporary(&wanted, path),
+                    true => !held.covers_in_run(self.made, path, access),
+                    false => {
+                        !is_temporary(own_made, path)
+                            && (is_temporary(its_made, path)
+                                || !held.covers_older(its_made, path, access))
+                    }
                 }
         };
         self.wanted.grants().filter_map(Grant::file).filter(is_wider).collect()
@@ -192,6 +195,8 @@ impl<'a> Comparison<'a, '_> {
             _ => (self.old, self.new, &self.pairing.of_old),
         };
         let limits = Limits::new(&if self.is_run() { self.old } else { side }.restrictions);
+        let made = [other.made(), side.made()];
+        let is_as_made = made[0] == made[1];
         let (nothing, mut drafts) = (Program::default(), Vec::new());
         for (path, wanted) in side.programs_in_order() {
             let partner = &partners[path];
@@ -201,11 +206,12 @@ impl<'a> Comparison<'a, '_> {
                     Draft::new(change, Kind::Program, Some(path), format!("program {path}"));
                 drafts.push(draft.with_hazard(Some(Hazard::Exec)));
             }
-            let is_same = partner.program == Some(path) && held == wanted;
+            let is_same = partner.program == Some(path) && held == wanted && is_as_made;
             if !is_same && (partner.program.is_some() || change == Change::Grew) {
-                drafts.extend(
-                    self.pair_drafts(&Pair { change, path, wanted, held, partner }, &limits),
-                );
+                drafts.extend(self.pair_drafts(
+                    &Pair { change, path, wanted, held, partner, made: &made },
+                    &limits,
+                ));
             }
         }
         drafts

@@ -13,7 +13,7 @@ mod run;
 mod seccomp;
 
 use tb_learn::{Learned, Observations};
-use tb_policy::{Policy, Variables, evidence::Evidence};
+use tb_policy::{PathPattern, Policy, Variables, evidence::Evidence};
 
 use self::{compare::Comparison, pairing::Pairing, run::Run};
 pub use self::{
@@ -69,13 +69,14 @@ pub fn check_run(
     old: Side,
     observations: &mut Observations,
     learned: &Learned,
+    is_go: impl Fn(&PathPattern) -> bool,
     options: Options,
 ) -> Result<Vec<Finding>, Error> {
     let Side::Policy(old) = old else {
         return compare(old, Side::Policy(&learned.policy), || observations.evidence(), options);
     };
     let pairing = Pairing::new(old, &learned.policy, observations.variables());
-    let Run { needs, evidence } = Run::new(old, &pairing, observations, learned);
+    let Run { needs, evidence } = Run::new(old, &pairing, observations, learned, is_go);
     let drafts =
         Comparison { old, new: &needs, pairing: &pairing, options, learned: Some(&learned.policy) }
             .drafts();

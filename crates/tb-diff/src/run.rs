@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Bound, path::Path};
 
+use tb_abi::spec::whom;
 use tb_learn::{
     Learned, Observation, Observations, is_on_locale, is_on_time_zone, pledge::Need, reads_limits,
 };
@@ -10,6 +11,7 @@ use tb_policy::{
     event::{Operation, Socket, Stream},
     evidence::{Cause, Evidence, Needs},
     grant::{Grant, PathIndex},
+    signature::Field,
 };
 
 use crate::pairing::Pairing;
@@ -29,6 +31,9 @@ const OUTPUT: &str = "/dev/stdout";
 /// whichever other notices.
 #[rustfmt::skip]
 const JVM_THREADS: &[&str] = &["C1 CompilerThre", "C2 CompilerThre", "GC Thread#", "G1 ", "VM Thread", "VM Periodic Tas"];
+
+/// What glibc reads on a thread that is ended early, as Python ends those that outlast it.
+const UNWINDER: [&str; 2] = ["ld.so.cache", "libgcc_s.so.1"];
 
 pub(crate) fn fallbacks(allowed: &BTreeSet<Rule>) -> impl Iterator<Item = Rule> {
     let rows = FALLBACKS.iter().filter(|(_, instead)| allowed.contains(&Rule::spelled(instead)));
@@ -91,13 +96,14 @@ pub(crate) fn uses(run: &Program, grant: Grant) -> bool {
 struct Known<'a> {
     program: &'a Program,
     is_jvm: bool,
+    is_go: bool,
     reads_limits: bool,
     /// Its paths that this run, being elsewhere, spells otherwise, by that spelling.
     respelled: foldhash::HashMap<PathPattern, &'a PathPattern>,
 }
 
 impl<'a> Known<'a> {
-    fn new(program: &'a Program, variables: &Variables) -> Self {
+    fn new(program: &'a Program, variables: &Variables, is_go: bool) -> Self {
         let paths = || program.paths.keys().chain(program.runtime.paths.keys());
         let respell = |path: &'a PathPattern| {
             let fixed = path.fixed_part();
@@ -108,6 +114,7 @@ impl<'a> Known<'a> {
         let limits = PathPattern::from_spelling("/sys/fs/cgroup/*");
         Self {
             program,
+            is_go,
             is_jvm: paths().any(|path| path.as_str().ends_with("/libjvm.so")),
             reads_limits: PathIndex::new(&program.paths).covers(&limits, Access::Read),
             respelled: paths().filter_map(respell).collect(),
@@ -158,6 +165,19 @@ impl<'a> Known<'a> {
         let is_jvms = |name: &str| JVM_THREADS.iter().any(|start| name.starts_with(start));
         if self.is_jvm && thread.is_some_and(is_jvms) {
             needs.promises.retain(|it| !matches!(it, Promise::Threading | Promise::Rpath));
+        }
+        if self.is_go {
+            let threads = || self.program.threads.values();
+            needs.promises.retain(|it| !threads().any(|thread| thread.threadbox.contains(it)));
+            needs.rights.retain(|_, _| operation.name() != "epoll_pwait");
+            // It preempts a goroutine with a signal.
+            needs.rule.take_if(|_| {
+                operation.name() == "tgkill" && operation.value(Field::Whom) == Some(whom::CALLER)
+            });
+        }
+        let is_unwinders = |file: &Path| UNWINDER.iter().any(|name| file.ends_with(name));
+        if observation.is_runtime() && operation.files().any(is_unwinders) {
+            needs.promises.remove(&Promise::Rpath);
         }
         if let Need::Any(choices) = observation.pledge()
             && let Some(&held) = choices.iter().find(|it| self.program.pledge.contains(it))
@@ -234,13 +254,14 @@ impl Run {
         pairing: &Pairing,
         observations: &mut Observations,
         Learned { policy: learned, start_up_ends, .. }: &Learned,
+        is_go: impl Fn(&PathPattern) -> bool,
     ) -> Self {
         let (nothing, variables) = (Program::default(), observations.variables().clone());
         let (mut needs, mut known) = (Policy::default(), foldhash::HashMap::default());
         needs.launched.clone_from(&learned.launched);
         for (path, program) in &learned.programs {
             let held = pairing.of_new[path].program.map_or(&nothing, |it| &old.programs[it]);
-            known.insert(path, Known::new(held, &variables));
+            known.insert(path, Known::new(held, &variables, is_go(path)));
             // These follow from the order of the whole run, or name no path.
             let whole = Program {
                 pledge: [Pledge::Stdio].into(),

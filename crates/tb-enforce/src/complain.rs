@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io,
     path::Path,
 };
 
@@ -11,12 +12,16 @@ use tb_policy::{
     Access, Endpoint, PathPattern, Policy, Promise, Rule,
     event::Operation,
     filter::{ALLOW, NO_SUCH_CALL, NOTIFY, Verdicts},
-    grant::PathIndex,
     signature::{Field, Signature, Source},
 };
 use tb_supervisor::Call;
 
-use crate::{Mechanism, Remedy, Sandbox, Violation, broker::is_enforced, calls::is_exec, spelled};
+use crate::{
+    Mechanism, Remedy, Sandbox, Violation,
+    broker::{Broker, is_enforced},
+    callers::Callers,
+    calls::is_exec,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Complaint {
@@ -106,11 +111,17 @@ impl Sandbox<'_> {
         found.into_iter().map(violation).map(Complaint::Call).collect()
     }
 
-    pub fn complaints(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
+    /// Returns what judges a run. Call it before the run, as it notes which files are there.
+    pub fn complainer(&self) -> io::Result<impl Fn(&mut Observations) -> BTreeSet<Complaint>> {
+        let broker = Broker::new(self, None, Callers::new(true))?;
+        Ok(move |observations: &mut _| self.complaints(&broker, observations))
+    }
+
+    fn complaints(&self, broker: &Broker, observations: &mut Observations) -> BTreeSet<Complaint> {
         let mut complaints = match self.mechanism {
             Mechanism::Nothing => BTreeSet::new(),
             Mechanism::Threadbox => self.lacking_promises(observations),
-            _ => self.lacking_grants(observations),
+            _ => self.lacking_grants(broker, observations),
         };
         observations.visit(|executable, thread, operation| {
             let (syscall, arguments) = (operation.call, registers(operation));
@@ -128,9 +139,12 @@ impl Sandbox<'_> {
         complaints
     }
 
-    fn lacking_grants(&self, observations: &mut Observations) -> BTreeSet<Complaint> {
-        let (verdicts, paths) =
-            (self.calls.verdicts(|_| false, NOTIFY), PathIndex::new(&self.paths));
+    fn lacking_grants(
+        &self,
+        broker: &Broker,
+        observations: &mut Observations,
+    ) -> BTreeSet<Complaint> {
+        let verdicts = self.calls.verdicts(|_| false, NOTIFY);
         let mut complaints = BTreeSet::new();
         let (learned, mut refused_paths) = (observations.learn().policy, BTreeMap::new());
         observations.visit(|executable: &Path, thread, operation| {
@@ -144,17 +158,17 @@ impl Sandbox<'_> {
                 return;
             }
             for (path, access) in accesses(operation).filter(|_| operation.succeeded()) {
-                let refused = access
-                    .iter()
-                    .filter(|&&kind| is_enforced(kind) && !paths.covers(&spelled(path), kind));
+                let refused =
+                    access.iter().filter(|&&kind| is_enforced(kind) && !broker.grants(path, kind));
                 for &kind in refused {
                     // It is spelled as learning would, so that the advice holds for the next run too.
                     let (exact, its) =
                         (self.variables.generalise(path), learned.programs.get(&program()));
-                    let mut entries =
+                    let entries =
                         its.into_iter().flat_map(|its| its.paths.iter().chain(&its.runtime.paths));
-                    let entry =
-                        entries.find(|(entry, held)| held.contains(&kind) && entry.covers(&exact));
+                    let entry = entries
+                        .filter(|(entry, held)| held.contains(&kind) && entry.covers(&exact))
+                        .min_by_key(|(entry, _)| **entry != exact);
                     let path = entry.map_or(exact, |(entry, _)| entry.clone());
                     refused_paths
                         .entry((program(), path))

@@ -20,7 +20,7 @@ use crate::{
         When::{self, *},
         values,
     },
-    spelling::{Folds, Speller, is_kernel_file},
+    spelling::{Folds, Speller, is_kernel_file, is_named_by_hash},
 };
 
 /// The rights for a call's first operand and for its second.
@@ -269,7 +269,9 @@ impl<'a> Descriptors<'a> {
             .filter_map(|holder| if let Holder::File(path) = holder { Some(*path) } else { None });
         let folds = Folds::of(files, speller);
         for (holder, rights) in &self.rights {
-            let numbered = |path| speller.anchor(path).filter(|_| is_kernel_file(path));
+            let numbered = |path| {
+                speller.anchor(path).filter(|_| is_kernel_file(path) || is_named_by_hash(path))
+            };
             let directory = if let Holder::File(path) = holder {
                 folds.around(path).or_else(|| numbered(path))
             } else {

@@ -2,7 +2,8 @@
 
 use tb_abi::promise::Promises;
 use tb_policy::{
-    Endpoint, PathPattern, Policy, Program, Promise, Rule, evidence::PathNeed, grant::PathIndex,
+    Endpoint, PathPattern, Paths, Policy, Program, Promise, Rule, evidence::PathNeed,
+    grant::PathIndex,
 };
 
 use crate::{Observation, seccomp::Plan};
@@ -25,6 +26,7 @@ struct Held<'a> {
 /// Promises are judged by thread, and the rest by program.
 pub struct Cover<'a> {
     policy: &'a Policy,
+    made: Paths,
     programs: foldhash::HashMap<&'a PathPattern, Held<'a>>,
 }
 
@@ -34,7 +36,7 @@ impl<'a> Cover<'a> {
             let paths = [&program.paths, &program.runtime.paths].map(PathIndex::new);
             (path, Held { program, plan: Plan::new(program.rules()), paths })
         };
-        Self { policy, programs: policy.programs.iter().map(hold).collect() }
+        Self { policy, made: policy.made(), programs: policy.programs.iter().map(hold).collect() }
     }
 
     pub fn lacks(&self, observation: &Observation) -> Vec<Lack> {
@@ -49,7 +51,11 @@ impl<'a> Cover<'a> {
             .endpoint()
             .filter(|wanted| held.is_none_or(|it| !it.program.covers_endpoint(wanted)));
         let paths = observation.paths().filter(|PathNeed { path, access, .. }| {
-            held.is_none_or(|it| !it.paths.iter().any(|index| index.covers(path, *access)))
+            let covers = |index: &PathIndex| match observation.is_on_made_file() {
+                true => index.covers(path, *access),
+                false => index.covers_older(&self.made, path, *access),
+            };
+            held.is_none_or(|it| !it.paths.iter().any(covers))
         });
         let rule = observation.rule().filter(|&rule| held.is_none_or(|it| !it.plan.survives(rule)));
         promises

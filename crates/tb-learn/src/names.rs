@@ -17,7 +17,7 @@ fn runs(name: &str, of: fn(u8) -> bool) -> impl DoubleEndedIterator<Item = &str>
     chunks.map(|chunk| str::from_utf8(chunk).unwrap_or_default())
 }
 
-fn is_hash(run: &str) -> bool {
+pub(crate) fn is_hash(run: &str) -> bool {
     run.len() >= HASH_DIGITS && run.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
@@ -71,6 +71,14 @@ fn without_uuid(name: &str) -> String {
     })
 }
 
+/// Puts `*` for each hexadecimal number of at least this many digits.
+fn without_hex(name: &str, digits: usize) -> String {
+    let is_number = |run: &str| run.len() >= digits && run.as_bytes()[0].is_ascii_hexdigit();
+    runs(name, |byte| byte.is_ascii_hexdigit())
+        .map(|run| if is_number(run) { "*" } else { run })
+        .collect()
+}
+
 /// Puts `*` for the random part of a name that is known to have one. It goes by length alone, so
 /// that a part which happens to look like a word goes too.
 pub(crate) fn without_random_part(name: &str) -> String {
@@ -78,7 +86,7 @@ pub(crate) fn without_random_part(name: &str) -> String {
     if name.strip_prefix('#').is_some_and(|inode| inode.parse::<u64>().is_ok()) {
         return "#*".to_owned();
     }
-    if without_uuid(name) != name {
+    if without_uuid(name) != name || without_hex(name, LONGEST + 1) != name {
         return without_numbers(name);
     }
     let mut parts: Vec<String> = runs(name, is_word).map(str::to_owned).collect();
@@ -109,9 +117,7 @@ pub(crate) fn without_random_part(name: &str) -> String {
 
 /// Puts `*` for the numbers and hashes in a short-lived file's name.
 pub(crate) fn without_numbers(name: &str) -> String {
-    let unhashed = runs(&without_uuid(name), is_word)
-        .map(|run| if is_hash(run) { "*" } else { run })
-        .collect::<String>();
+    let unhashed = without_hex(&without_uuid(name), MEDIUM);
     let is_number = |run: &str| run.len() > 1 && run.as_bytes()[0].is_ascii_digit();
     let starred: String = runs(&unhashed, |byte| byte.is_ascii_digit())
         .map(|run| if is_number(run) { "*" } else { run })
@@ -125,6 +131,12 @@ pub(crate) fn without_numbers(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn hexadecimal_numbers_go_whole() {
+        assert_eq!(without_random_part(".#lk0x000055ecdf41a4e0.vm.29110"), ".#lk0x*.vm.*");
+        assert_eq!(without_numbers(".s.tmpec0e12f2"), ".s.tmp*");
+    }
 
     #[test]
     fn neighbouring_numbers_get_one_star() {

@@ -48,6 +48,11 @@ impl<'a> Observation<'a> {
         self.thread.is_none() || self.behaviour.is_some()
     }
 
+    /// Whether it is on a file that the tree creates or removes, or in such a directory.
+    pub(crate) fn is_on_made_file(&self) -> bool {
+        self.operation.files().any(|file| self.speller.volatile_top(file).is_some())
+    }
+
     pub fn promises(&self) -> Promises {
         let is_exempt = self.thread.is_none() || self.behaviour.is_some_and(|it| it.is_exempt);
         if is_exempt { Promises::NONE } else { threadbox::needs(self.operation) }

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use tb_policy::{
     Access, PathPattern, Paths, Policy,
     event::Operation,
-    grant::{PathIndex, drop_covered},
+    grant::{PathIndex, drop_covered, was_found},
     signature::Usage,
 };
 
@@ -84,7 +84,13 @@ pub(crate) fn tidy(entries: &mut Paths) {
     let all = entries.clone();
     let index = PathIndex::new(&all);
     drop_covered(entries, |path, access| {
-        index.covers_from_above(path, access)
+        // Any other `*` in a name may be a temporary one, which stands for no file that was only found.
+        let counts = |entry: &str| {
+            !entry.trim_end_matches("/*").contains('*')
+                || entry.starts_with("/proc/")
+                || !was_found(&all, path)
+        };
+        index.has_wider_entry(path, access, counts)
             || all[path].iter().any(|&other| other != access && other.includes(access))
     });
 }

@@ -65,6 +65,10 @@ pub(crate) fn makes_temporary(operation: &Operation) -> bool {
             && operation.paths().any(|(path, _)| names::looks_random(&name_of(path))))
 }
 
+pub(crate) fn is_named_by_hash(path: &Path) -> bool {
+    names::is_hash(&name_of(path))
+}
+
 impl<'a> Speller<'a> {
     /// `operations` are those of the whole tree.
     pub(crate) fn new(
@@ -105,7 +109,7 @@ impl<'a> Speller<'a> {
     }
 
     /// The path's outermost part that the tree creates, replaces or removes.
-    fn volatile_top<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+    pub(crate) fn volatile_top<'p>(&self, path: &'p Path) -> Option<&'p Path> {
         path.ancestors()
             .filter(|part| {
                 !self.volatile.is_empty() && self.volatile.contains_key(part.as_os_str())

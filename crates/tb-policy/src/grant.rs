@@ -84,26 +84,30 @@ impl<'a> PathIndex<'a> {
     }
 
     pub fn covers(&self, path: &PathPattern, wanted: Access) -> bool {
-        self.has_own_entry(path, wanted) || self.covers_from_above(path, wanted)
+        self.has_own_entry(path, wanted) || self.has_wider_entry(path, wanted, |_| true)
     }
 
-    /// The same for an entry of a `run`. A temporary name does not stand for a file that it only found.
-    pub fn covers_in_run(&self, run: &Paths, path: &PathPattern, wanted: Access) -> bool {
-        let was_found = || !path.as_str().contains('*') && comes_and_goes(run, path).is_none();
-        let counts = |entry: &str| !(is_temporary(self.paths, entry) && was_found());
-        self.has_own_entry(path, wanted) || self.has_wider_entry(path, wanted, counts)
+    /// The same for a file that was there before the run, which no temporary name stands for. `made`
+    /// is the policy's [`Policy::made`].
+    pub fn covers_older(&self, made: &Paths, path: &PathPattern, wanted: Access) -> bool {
+        self.has_own_entry(path, wanted)
+            || self.has_wider_entry(path, wanted, |entry| !is_temporary(made, entry))
+    }
+
+    /// The same for an entry of a run, of which `made` has the policy's and then the run's.
+    pub fn covers_in_run(&self, made: &[Paths; 2], path: &PathPattern, wanted: Access) -> bool {
+        match was_found(&made[1], path) {
+            true => self.covers_older(&made[0], path, wanted),
+            false => self.covers(path, wanted),
+        }
     }
 
     fn has_own_entry(&self, path: &PathPattern, wanted: Access) -> bool {
         self.paths.get(path).is_some_and(|held| held.iter().any(|held| held.includes(wanted)))
     }
 
-    /// Whether an entry other than the path's own covers it.
-    pub fn covers_from_above(&self, path: &PathPattern, wanted: Access) -> bool {
-        self.has_wider_entry(path, wanted, |_| true)
-    }
-
-    fn has_wider_entry(
+    /// Whether an entry other than the path's own covers it, of those that `counts` is true of.
+    pub fn has_wider_entry(
         &self,
         path: &PathPattern,
         wanted: Access,
@@ -192,6 +196,11 @@ pub fn is_temporary(paths: &Paths, pattern: &(impl Borrow<str> + ?Sized)) -> boo
         .is_some_and(|entry| entry.as_str().contains('*') && paths[entry].contains(&Access::Create))
 }
 
+/// Whether one of a run's entries is for a file that was there before it.
+pub fn was_found(run: &Paths, entry: &PathPattern) -> bool {
+    !entry.as_str().contains('*') && comes_and_goes(run, entry).is_none()
+}
+
 /// The entries that hold for files which were there before the run, and the temporary ones.
 pub fn lasting_and_temporary(paths: &Paths) -> (Paths, Paths) {
     paths.clone().into_iter().partition(|(pattern, _)| !is_temporary(paths, pattern))
@@ -241,14 +250,14 @@ impl Program {
     }
 
     /// The permissions of `other` that this does not cover.
-    pub fn lacks<'a>(&self, other: &'a Self) -> Vec<Grant<'a>> {
+    fn lacks<'a>(&self, other: &'a Self, made: &[Paths; 2]) -> Vec<Grant<'a>> {
         let (paths, runtime_paths) =
             (PathIndex::new(&self.paths), PathIndex::new(&self.runtime.paths));
         let thread = |name: &str| self.threads.get(name);
         let is_covered = |grant: &Grant| match *grant {
             Grant::Pledge(promise) => self.pledge.contains(&promise),
             Grant::Network(endpoint) => self.covers_endpoint(endpoint),
-            Grant::Path(path, access) => paths.covers_in_run(&other.paths, path, access),
+            Grant::Path(path, access) => paths.covers_in_run(made, path, access),
             Grant::Right(name, right) => {
                 self.descriptors.get(name).is_some_and(|held| held.contains(&right))
             }
@@ -276,11 +285,25 @@ pub struct Growth<'a> {
 }
 
 impl Policy {
+    /// The entries that any of its programs creates or removes. One may make a file for another.
+    pub fn made(&self) -> Paths {
+        let lists = self.programs.values().flat_map(|it| [&it.paths, &it.runtime.paths]);
+        let mut made = Paths::new();
+        for (path, access) in lists.flat_map(each_access) {
+            if matches!(access, Access::Create | Access::Remove) {
+                made.entry(path.clone()).or_default().insert(access);
+            }
+        }
+        made
+    }
+
     /// What `other` allows that this does not.
     pub fn lacks<'a>(&self, other: &'a Self) -> Vec<Growth<'a>> {
+        let made = [self.made(), other.made()];
         let growth = other.programs_in_order().map(|(path, wanted)| {
             let held = self.program_for(path).map(|(_, held)| held);
-            let grants = held.map_or_else(|| wanted.grants().collect(), |held| held.lacks(wanted));
+            let grants =
+                held.map_or_else(|| wanted.grants().collect(), |held| held.lacks(wanted, &made));
             Growth { program: path, is_new: held.is_none(), grants }
         });
         growth.filter(|growth| growth.is_new || !growth.grants.is_empty()).collect()
@@ -288,14 +311,14 @@ impl Policy {
 
     /// Adds a new run's needs, less the paths and addresses that a wider entry already covers.
     pub fn extend(&mut self, mut run: Self) {
+        let made = [self.made(), run.made()];
         for (path, mut wanted) in std::mem::take(&mut run.programs) {
             let known = self.program_for(&path);
             if let Some((_, held)) = known {
                 let (own, runtime) =
                     (PathIndex::new(&held.paths), PathIndex::new(&held.runtime.paths));
-                let all = wanted.paths.clone();
                 drop_covered(&mut wanted.paths, |path, access| {
-                    own.covers_in_run(&all, path, access)
+                    own.covers_in_run(&made, path, access)
                 });
                 drop_covered(&mut wanted.runtime.paths, |path, access| {
                     own.covers(path, access) || runtime.covers(path, access)

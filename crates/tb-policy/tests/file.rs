@@ -154,6 +154,8 @@ fn errors_name_the_line_and_the_remedy() {
         ("# The server.", "[deny]\n\"raed /a\" = \"EIO\"", "did you mean `read`?"),
         ("# The server.", "[deny]\nptrace = \"EIO\"\nPTRACE = \"EPERM\"", "is listed twice"),
         ("# The server.", "hide = [\"~/.ssh\"]", "must start with /, $HOME or $CWD"),
+        ("# Secret.", "hide = [\"/a\"]", "move it above the first table"),
+        ("launched = [", "launched = [\"/bin/cta\",", "no table of `programs` is for /bin/cta"),
         ("version = 1", "", "no `version`"),
         ("x86_64", "aarch64", "for the architecture `aarch64`"),
     ] {

@@ -56,7 +56,7 @@ impl Status {
 
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
-    #[error("{}: command not found; check its spelling, and PATH", Printable(.0.display()))]
+    #[error("{}: command not found; check its spelling, and that it is built or in PATH", Printable(.0.display()))]
     NotFound(OsString),
     #[error("cannot run {}: {}", Printable(.0.display()), .1.desc())]
     NotExecutable(OsString, Errno),

@@ -6,7 +6,10 @@ use std::{
 };
 
 use serde::{Deserialize, de::IgnoredAny};
-use toml::de::{DeTable, Deserializer};
+use toml::{
+    Spanned,
+    de::{DeTable, Deserializer},
+};
 
 use super::VERSION;
 use crate::{
@@ -21,6 +24,8 @@ pub enum ReadError {
         "it has no `version`, so it is not a tb policy; a policy starts with `version = {VERSION}`"
     )]
     NoVersion,
+    #[error("it is JSON, and only `tb diff` and `tb check` read OCI profiles; name a tb policy")]
+    Json,
     #[error("it is in format {0}, and this tb reads formats up to {VERSION}; upgrade tb")]
     Newer(i64),
     #[error("it is for the architecture `{}`, and this tb is for {ARCHITECTURE}; learn one here", Printable(.0))]
@@ -36,7 +41,7 @@ struct File {
     #[serde(default)]
     incomplete: BTreeSet<String>,
     #[serde(default)]
-    launched: BTreeSet<PathPattern>,
+    launched: Vec<Spanned<PathPattern>>,
     #[serde(default)]
     hide: BTreeSet<PathPattern>,
     #[serde(default)]
@@ -62,10 +67,21 @@ fn invalid(source: &str, span: Option<Range<usize>>, message: &str) -> ReadError
     }
 }
 
-/// Refuses two spellings of one key in the table called `name`, since only one of them would be kept.
-fn check_spellings(source: &str, table: &DeTable, name: &str) -> Result<(), ReadError> {
+/// Lists that a person may add at the end of a file, where TOML puts them in the last table.
+const OF_POLICY: [&str; 3] = ["hide", "read_only", "log"];
+
+/// Refuses a key that is out of place in the table called `name`, or spelled twice, when only one
+/// would be kept.
+fn check_keys(source: &str, table: &DeTable, name: &str) -> Result<(), ReadError> {
     let mut seen = foldhash::HashSet::default();
     for (key, value) in table {
+        if !name.is_empty() && OF_POLICY.contains(&&**key.get_ref()) && value.get_ref().is_array() {
+            let message = format!(
+                "`{}` is for the whole policy; move it above the first table",
+                key.get_ref()
+            );
+            return Err(invalid(source, Some(key.span()), &message));
+        }
         let tidy = match name {
             "programs" | "paths" => {
                 key.get_ref().parse().map(|it: PathPattern| it.to_string()).ok()
@@ -79,7 +95,7 @@ fn check_spellings(source: &str, table: &DeTable, name: &str) -> Result<(), Read
             return Err(invalid(source, Some(key.span()), &message));
         }
         if let Some(inner) = value.get_ref().as_table() {
-            check_spellings(source, inner, key.get_ref())?;
+            check_keys(source, inner, key.get_ref())?;
         }
     }
     Ok(())
@@ -87,6 +103,9 @@ fn check_spellings(source: &str, table: &DeTable, name: &str) -> Result<(), Read
 
 pub fn parse(source: &str) -> Result<Policy, ReadError> {
     let explain = |error: toml::de::Error| invalid(source, error.span(), error.message());
+    if source.trim_start().starts_with('{') {
+        return Err(ReadError::Json);
+    }
     let table = DeTable::parse(source).map_err(explain)?;
 
     // The version comes first, as a newer file may hold anything.
@@ -104,12 +123,23 @@ pub fn parse(source: &str) -> Result<Policy, ReadError> {
         }
     }
 
-    check_spellings(source, table.get_ref(), "")?;
+    check_keys(source, table.get_ref(), "")?;
     let file = File::deserialize(Deserializer::from(table)).map_err(explain)?;
     if !file.architecture.eq_ignore_ascii_case(ARCHITECTURE) {
         return Err(ReadError::Architecture(file.architecture));
     }
     let File { incomplete, launched, hide, read_only, log, deny, programs, .. } = file;
     let restrictions = Restrictions { deny, log, hide, read_only };
-    Ok(Policy { incomplete, launched, restrictions, programs })
+    let mut policy = Policy { incomplete, launched: BTreeSet::new(), restrictions, programs };
+    for entry in launched {
+        let Some((name, _)) = policy.program_for(entry.get_ref()) else {
+            let message = format!(
+                "no table of `programs` is for {}; correct it, or take it out",
+                entry.get_ref()
+            );
+            return Err(invalid(source, Some(entry.span()), &message));
+        };
+        policy.launched.insert(name.clone());
+    }
+    Ok(policy)
 }
