@@ -67,16 +67,15 @@ fn refuse_other_wildcards(
     });
     for path in of_rules.chain(hide).chain(read_only) {
         let is_there = || {
-            variables
-                .expand(&path.tree().unwrap_or(path.clone()))?
-                .literal()?
-                .symlink_metadata()
-                .ok()
+            let named = variables.expand(&path.tree().unwrap_or(path.clone()));
+            named.is_some_and(|it| {
+                tb_enforce::matches(&it).iter().any(|file| file.symlink_metadata().is_ok())
+            })
         };
         let has_wildcard =
             |name: &str| name != PathPattern::RANDOM_NAME && name.contains(['?', '[', '{']);
         ensure!(
-            !path.as_str().split('/').any(has_wildcard) || is_there().is_some(),
+            !path.as_str().split('/').any(has_wildcard) || is_there(),
             "the restriction on {} names no file, and the only wildcard is `*`; use that, or list each path",
             Printable(path)
         );

@@ -17,6 +17,7 @@ use crate::{
     audit::trail,
     hiding::{Home, add_to_policy},
     support::{UNPRIVILEGED, run, succeed},
+    terminal::{Ends, open_terminal},
 };
 
 const PROMPT: &str = "allow? ";
@@ -30,9 +31,7 @@ struct Session {
 
 impl Session {
     fn start(home: &Home, words: &[&str]) -> Self {
-        let ends = nix::pty::openpty(None, None).unwrap();
-        // Other tests' children must not keep the terminal open.
-        let [terminal, theirs] = [ends.master, ends.slave].map(|end| end.try_clone().unwrap());
+        let Ends { master: terminal, slave: theirs } = open_terminal();
         let mut command = home.0.command(&["setsid", "--ctty"]);
         command.args(UNPRIVILEGED).args(["./tb", "run", "--ask"]).args(words).env("NO_COLOR", "1");
         let copy = || theirs.try_clone().unwrap();

@@ -350,7 +350,7 @@ fn a_policy_holds_whatever_stdout_is() {
         &["node", "-e", "console.log(1)"],
     ];
     let with_stdout = |scratch: &Scratch, kind: &str, words: &[&str]| {
-        let terminal = nix::pty::openpty(None, None).unwrap();
+        let terminal = crate::terminal::open_terminal();
         let stdout = match kind {
             "terminal" => terminal.slave.into(),
             "file" => File::create(scratch.path("stdout")).unwrap().into(),

@@ -35,6 +35,16 @@ fn a_lock_or_a_temporary_name_grants_no_older_file(scratch: Scratch) {
     }
 }
 
+#[test]
+fn a_random_name_does_not_stand_for_an_output() {
+    let scratch = Scratch::new();
+    let script = python(
+        "os.environ[\"TMPDIR\"] = home; tempfile.gettempdir(); open(home + \"/results\", \"w\")",
+    );
+    learned(&scratch, &script)(&script).expect(0);
+    scratch.tb(&["run", "--", "sh", "-c", &script]).expect(0);
+}
+
 fn these_run_again(scratch: Scratch) {
     for script in [
         python("os.openpty()"),

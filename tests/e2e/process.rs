@@ -83,7 +83,7 @@ fn the_program_inherits_what_tb_did_and_nothing_of_tbs(scratch: Scratch) {
 }
 
 fn ctrl_c_at_a_terminal_reaches_the_program_once_and_the_policy_is_written(scratch: Scratch) {
-    let terminal = nix::pty::openpty(None, None).unwrap();
+    let terminal = crate::terminal::open_terminal();
     let script = "trap 'echo >> interrupts' INT; test -t 0 && : > ready; until test -e interrupts; do sleep 0.05; done; sleep 0.2";
     let mut command = scratch.command(&[
         "setsid",

@@ -80,7 +80,7 @@ fn a_stopped_child_stays_stopped_until_it_is_continued() {
 #[test]
 fn ctrl_z_and_fg_work_at_a_shell() {
     let scratch = Scratch::new();
-    let terminal = nix::pty::openpty(None, None).unwrap();
+    let terminal = crate::terminal::open_terminal();
     let [input, output, errors] = [(); 3].map(|()| terminal.slave.try_clone().unwrap());
     let mut shell =
         scratch.command(&["setsid", "--wait", "--ctty", "bash", "--norc", "--noediting", "-i"]);

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{Read, Write},
+    os::fd::OwnedFd,
     process::Child,
     sync::{
         Arc, Mutex,
@@ -11,13 +12,27 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{
-    fcntl::{FcntlArg, FdFlag, fcntl},
-    pty::{Winsize, openpty},
-    sys::termios::{Termios, tcgetattr},
+use nix::sys::termios::{Termios, tcgetattr};
+use rustix::{
+    pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt},
+    termios::{Winsize, tcsetwinsize},
 };
 
 use crate::support::{Scratch, succeed, wait_until};
+
+pub(crate) struct Ends {
+    pub(crate) master: OwnedFd,
+    pub(crate) slave: OwnedFd,
+}
+
+/// A terminal of 80 by 24. Unlike `openpty`'s, it never reaches the children of other tests.
+pub(crate) fn open_terminal() -> Ends {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = openpt(flags).unwrap();
+    unlockpt(&master).unwrap();
+    tcsetwinsize(&master, Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    Ends { slave: ioctl_tiocgptpeer(&master, flags).unwrap(), master }
+}
 
 pub(crate) trait Terminal {
     fn screen(&self) -> String;
@@ -46,11 +61,7 @@ pub(crate) struct Pty {
 
 impl Pty {
     pub(crate) fn start(scratch: &Scratch, words: &[&str]) -> Self {
-        let pty =
-            openpty(&Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
-        for end in [&pty.master, &pty.slave] {
-            fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).unwrap();
-        }
+        let pty = open_terminal();
         let (settings, end) = (tcgetattr(&pty.master).unwrap(), || pty.slave.try_clone().unwrap());
         let mut command = scratch.command(&[&["setsid", "--wait", "--ctty"], words].concat());
         let child =

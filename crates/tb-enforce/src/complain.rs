@@ -168,7 +168,9 @@ impl Sandbox<'_> {
                         its.into_iter().flat_map(|its| its.paths.iter().chain(&its.runtime.paths));
                     let entry = entries
                         .filter(|(entry, held)| held.contains(&kind) && entry.covers(&exact))
-                        .min_by_key(|(entry, _)| **entry != exact);
+                        .min_by_key(|(entry, _)| {
+                            (**entry != exact, entry.as_str().contains(PathPattern::RANDOM_NAME))
+                        });
                     let path = entry.map_or(exact, |(entry, _)| entry.clone());
                     refused_paths
                         .entry((program(), path))

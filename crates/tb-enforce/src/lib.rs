@@ -28,6 +28,7 @@ use std::{
 pub use complain::Complaint;
 pub use files::abi as landlock_abi;
 pub use guard::{Remedy, Violation};
+pub use lookup::matches;
 pub use question::{Answer, Asker, Question};
 use tb_learn::landlock::{self, PathError};
 use tb_policy::{

@@ -26,7 +26,7 @@ pub(crate) fn links_on_the_way(path: &Path) -> Vec<PathBuf> {
 }
 
 /// The files that there are for a pattern now.
-pub(crate) fn matches(pattern: &PathPattern) -> Vec<PathBuf> {
+pub fn matches(pattern: &PathPattern) -> Vec<PathBuf> {
     if let Some(path) = pattern.literal() {
         return vec![path];
     }

@@ -86,8 +86,14 @@ pub(crate) fn without_random_part(name: &str) -> String {
     if name.strip_prefix('#').is_some_and(|inode| inode.parse::<u64>().is_ok()) {
         return "#*".to_owned();
     }
-    if without_uuid(name) != name || without_hex(name, LONGEST + 1) != name {
+    if without_uuid(name) != name {
         return without_numbers(name);
+    }
+    // What follows a long number may be random too.
+    if let Some((start, _)) =
+        without_hex(name, LONGEST + 1).split_once('*').filter(|(start, _)| !start.is_empty())
+    {
+        return format!("{start}*");
     }
     let mut parts: Vec<String> = runs(name, is_word).map(str::to_owned).collect();
     let is_alone = parts.len() == 1;
@@ -134,7 +140,8 @@ mod tests {
 
     #[test]
     fn hexadecimal_numbers_go_whole() {
-        assert_eq!(without_random_part(".#lk0x000055ecdf41a4e0.vm.29110"), ".#lk0x*.vm.*");
+        assert_eq!(without_random_part(".#lk0x000055ecdf41a4e0.vm.29110"), ".#lk0x*");
+        assert_eq!(without_random_part(".app-0123456789ab.y8EMuI"), ".app-*");
         assert_eq!(without_numbers(".s.tmpec0e12f2"), ".s.tmp*");
     }
 

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use tb_policy::{
     Access, PathPattern, Paths, Policy,
     event::Operation,
-    grant::{PathIndex, drop_covered, was_found},
+    grant::{PathIndex, drop_covered, is_temporary},
     signature::Usage,
 };
 
@@ -84,11 +84,11 @@ pub(crate) fn tidy(entries: &mut Paths) {
     let all = entries.clone();
     let index = PathIndex::new(&all);
     drop_covered(entries, |path, access| {
-        // Any other `*` in a name may be a temporary one, which stands for no file that was only found.
+        // Any other `*` in a name may be a temporary one, which stands for no file that lasts.
         let counts = |entry: &str| {
             !entry.trim_end_matches("/*").contains('*')
                 || entry.starts_with("/proc/")
-                || !was_found(&all, path)
+                || is_temporary(&all, path)
         };
         index.has_wider_entry(path, access, counts)
             || all[path].iter().any(|&other| other != access && other.includes(access))

@@ -128,7 +128,10 @@ impl<'a> Speller<'a> {
 
     /// The name of an executable, which holds for its next build too.
     pub(crate) fn program(&self, path: &Path) -> PathPattern {
-        PathPattern::from_spelling(names::without_build_hashes(self.file(path).as_str()))
+        let name =
+            PathPattern::from_spelling(names::without_build_hashes(self.file(path).as_str()));
+        // A bare `*` would stand for every program in the directory.
+        name.tree().map_or(name, |directory| beneath(&directory, PathPattern::RANDOM_NAME))
     }
 
     fn file(&self, path: &Path) -> PathPattern {

@@ -96,10 +96,16 @@ impl<'a> PathIndex<'a> {
 
     /// The same for an entry of a run, of which `made` has the policy's and then the run's.
     pub fn covers_in_run(&self, made: &[Paths; 2], path: &PathPattern, wanted: Access) -> bool {
-        match was_found(&made[1], path) {
-            true => self.covers_older(&made[0], path, wanted),
-            false => self.covers(path, wanted),
-        }
+        let [own, runs] = made;
+        // A starred name may be one that a person gave for an output, but a random one is not.
+        let is_made = |entry: &str| {
+            is_temporary(runs, path)
+                || (comes_and_goes(runs, path).is_some()
+                    && !entry.contains(PathPattern::RANDOM_NAME))
+        };
+        self.has_own_entry(path, wanted)
+            || self
+                .has_wider_entry(path, wanted, |entry| !is_temporary(own, entry) || is_made(entry))
     }
 
     fn has_own_entry(&self, path: &PathPattern, wanted: Access) -> bool {
@@ -196,11 +202,6 @@ pub fn is_temporary(paths: &Paths, pattern: &(impl Borrow<str> + ?Sized)) -> boo
         .is_some_and(|entry| entry.as_str().contains('*') && paths[entry].contains(&Access::Create))
 }
 
-/// Whether one of a run's entries is for a file that was there before it.
-pub fn was_found(run: &Paths, entry: &PathPattern) -> bool {
-    !entry.as_str().contains('*') && comes_and_goes(run, entry).is_none()
-}
-
 /// The entries that hold for files which were there before the run, and the temporary ones.
 pub fn lasting_and_temporary(paths: &Paths) -> (Paths, Paths) {
     paths.clone().into_iter().partition(|(pattern, _)| !is_temporary(paths, pattern))
@@ -268,7 +269,7 @@ impl Program {
                 thread(name).is_some_and(|held| allows(&held.syscalls, call))
             }
             Grant::RuntimePath(path, access) => {
-                runtime_paths.covers(path, access) || paths.covers(path, access)
+                [&runtime_paths, &paths].iter().any(|it| it.covers_in_run(made, path, access))
             }
             Grant::RuntimeSyscall(call) => allows(&self.runtime.syscalls, call),
         };
@@ -321,7 +322,7 @@ impl Policy {
                     own.covers_in_run(&made, path, access)
                 });
                 drop_covered(&mut wanted.runtime.paths, |path, access| {
-                    own.covers(path, access) || runtime.covers(path, access)
+                    [&own, &runtime].iter().any(|it| it.covers_in_run(&made, path, access))
                 });
                 wanted.network.retain(|endpoint| !held.covers_endpoint(endpoint));
             }

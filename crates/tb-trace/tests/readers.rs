@@ -115,3 +115,24 @@ fn a_line_that_is_cut_short_is_counted_or_reported() {
         );
     }
 }
+
+#[test]
+fn a_thread_may_exec_before_or_while_its_parent_returns() {
+    let start = "execve(\"/absent/app\", [\"app\"], 0x1) = 0\nset_tid_address(0x1) = 7\n\
+        clone(child_stack=0x1, flags=CLONE_VM|CLONE_SIGHAND|CLONE_THREAD";
+    let end = "+++ superseded by execve in pid 8 +++\n<... execve resumed>) = 0\n\
+        exit_group(0) = ?\n+++ exited with 0 +++\n";
+    let exec = "[pid 8] execve(\"/absent/other\", [\"other\"], 0x1";
+    for middle in [
+        format!(") = 8\n{exec} <pid changed to 7 ...>\n"),
+        format!(
+            " <unfinished ...>\n{exec} <unfinished ...>\n[pid 7] <... clone resumed> <unfinished ...>) = ?\n"
+        ),
+    ] {
+        let events = read_log([start, &middle, end].concat().as_bytes());
+        assert!(
+            !has_gap(&events) && format!("{events:?}").contains("/absent/other"),
+            "{events:#?}"
+        );
+    }
+}

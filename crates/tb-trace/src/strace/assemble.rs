@@ -50,6 +50,10 @@ pub(super) struct Assembler<'a> {
     unread: Option<(u64, String)>,
 }
 
+fn is_spawn(call: Syscall) -> bool {
+    Signature::of(call).effect == effect::SPAWN
+}
+
 impl<'a> Assembler<'a> {
     pub(super) fn new(replay: Replay<'a>) -> Self {
         let (file, unfinished, waiting, compat) = <_>::default();
@@ -157,9 +161,8 @@ impl<'a> Assembler<'a> {
 
     /// Decides whose a task is that no call has returned the id of. False means that it must wait.
     fn place(&mut self, task: Task, body: &Body) -> bool {
-        let is_spawning = |begun: &Begun| Signature::of(begun.call).effect == effect::SPAWN;
-        let may_be_child =
-            self.unfinished.values().any(is_spawning) && !matches!(body, Body::Resumed(..));
+        let may_be_child = self.unfinished.values().any(|begun| is_spawn(begun.call))
+            && !matches!(body, Body::Resumed(..));
         if may_be_child || self.waiting.contains_key(&task) {
             return false;
         }
@@ -215,6 +218,9 @@ impl<'a> Assembler<'a> {
                 None => self.could_not_read(line),
             },
             (Body::Superseded(former), _) => {
+                // On stderr the line does not say whose it is.
+                let task =
+                    self.replay.first_thread(former).filter(|_| task == former).unwrap_or(task);
                 self.abandon(task);
                 self.replay.exited(task, true);
                 self.replay.renumber(former, task);
@@ -249,6 +255,16 @@ impl<'a> Assembler<'a> {
         }
     }
 
+    /// A new thread's exec can end its parent in the very call that started it.
+    fn child_of_unreturned(&self, call: Syscall, result: &[u8]) -> Option<Task> {
+        let is_plain = result.starts_with(b"?")
+            && !result.starts_with(b"? E")
+            && is_spawn(call)
+            && self.waiting.len() == 1
+            && !self.unfinished.values().any(|begun| is_spawn(begun.call));
+        self.waiting.keys().copied().next().filter(|_| is_plain)
+    }
+
     fn finish_call(
         &mut self,
         task: Task,
@@ -258,6 +274,8 @@ impl<'a> Assembler<'a> {
         line: u64,
     ) {
         self.calls += 1;
+        let child = self.child_of_unreturned(call, result).map(|child| child.to_string());
+        let result = child.as_ref().map_or(result, String::as_bytes);
         if self.replay.call(task, call, arguments, result).is_err() {
             self.could_not_read(line);
         }

@@ -102,6 +102,10 @@ impl<'a> Replay<'a> {
         followed.next().filter(|_| followed.next().is_none()).map(|(&task, _)| task)
     }
 
+    pub(super) fn first_thread(&self, task: Task) -> Option<Task> {
+        Some(self.tasks.get(&task)?.process.borrow().pids[0])
+    }
+
     pub(super) fn has_several(&self) -> bool {
         self.tasks.len() > 1 && self.only_task().is_none()
     }
