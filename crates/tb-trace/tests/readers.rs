@@ -136,3 +136,16 @@ fn a_thread_may_exec_before_or_while_its_parent_returns() {
         );
     }
 }
+
+#[test]
+fn a_line_may_be_broken_into_before_its_threads_parent_returns() {
+    let clone = "clone(child_stack=0x1, flags=CLONE_VM|CLONE_SIGHAND|CLONE_THREAD";
+    let log = format!(
+        "execve(\"/absent/app\", [\"app\"], 0x1) = 0\nset_tid_address(0x1) = 7\n{clone} <unfinished ...>\n\
+         [pid 8] {clone}strace: Process 9 attached\n) = 9\n[pid 9] getppid() = 1\n\
+         [pid 7] <... clone resumed>) = 8\n[pid 7] exit_group(0) = ?\n\
+         [pid 9] +++ exited with 0 +++\n[pid 8] +++ exited with 0 +++\n+++ exited with 0 +++\n"
+    );
+    let events = read_log(log.as_bytes());
+    assert!(!has_gap(&events) && format!("{events:?}").contains("getppid"), "{events:#?}");
+}

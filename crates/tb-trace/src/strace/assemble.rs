@@ -45,6 +45,8 @@ pub(super) struct Assembler<'a> {
     open: Option<(Task, Begun)>,
     /// Lines of tasks whose parents' calls have not returned yet.
     waiting: HashMap<Task, Vec<(u64, Vec<u8>)>>,
+    /// The one of those whose latest line was broken into.
+    waits_open: Option<Task>,
     compat: foldhash::HashSet<Task>,
     latest: Task,
     unread: Option<(u64, String)>,
@@ -65,6 +67,7 @@ impl<'a> Assembler<'a> {
             compat,
             calls: 0,
             open: None,
+            waits_open: None,
             latest: FIRST,
             unread: None,
         }
@@ -109,6 +112,10 @@ impl<'a> Assembler<'a> {
                 .filter(|_| !matches!(line::body(rest), Body::Call(..)) && self.open.is_none())
         {
             (owner, rest) = line::owner(&text[start..]);
+        }
+        if let Some(task) = self.waits_open.take().filter(|_| !matches!(owner, Owner::Bracketed(_)))
+        {
+            return self.keep_waiting(task, text, self.file.line, true);
         }
         if let Some((task, begun)) = self.open.take() {
             if !matches!(owner, Owner::Bracketed(_)) {
@@ -199,11 +206,7 @@ impl<'a> Assembler<'a> {
             _ => {}
         }
         if !self.replay.knows(task) && !self.place(task, &body) {
-            let lines = self.waiting.entry(task).or_default();
-            if lines.len() == MAX_WAITING_LINES {
-                return self.could_not_read(line);
-            }
-            return lines.push((line, text.to_vec()));
+            return self.keep_waiting(task, text, line, call.is_some() && !self.file.is_pure);
         }
         self.latest = task;
 
@@ -234,6 +237,15 @@ impl<'a> Assembler<'a> {
             }
             _ => {}
         }
+    }
+
+    fn keep_waiting(&mut self, task: Task, text: &[u8], line: u64, may_be_open: bool) {
+        let lines = self.waiting.entry(task).or_default();
+        if lines.len() == MAX_WAITING_LINES {
+            return self.could_not_read(line);
+        }
+        lines.push((line, text.to_vec()));
+        self.waits_open = (may_be_open && matches!(line::tail(text), Tail::Open)).then_some(task);
     }
 
     fn take_call(&mut self, task: Task, call: Syscall, text: &[u8], line: u64) {
@@ -290,7 +302,10 @@ impl<'a> Assembler<'a> {
             && let Some(child) = self.replay.newborn.pop()
         {
             for (line, text) in self.waiting.remove(&child).unwrap_or_default() {
-                self.take_body(child, &text, line, true);
+                match self.open.take() {
+                    Some((task, begun)) => self.continue_open(task, begun, &text),
+                    None => self.take_body(child, &text, line, true),
+                }
             }
         }
     }
