@@ -129,7 +129,7 @@ pub(crate) enum Mechanism {
 pub(crate) struct Why {
     #[command(flatten)]
     pub(crate) policy: PolicyOption,
-    /// A promise, a syscall, a Capsicum right, a path, or an address or `:PORT`
+    /// A promise, a syscall, a Capsicum right, a path, a kind of access, or an address or `:PORT`
     pub(crate) what: OsString,
     /// Print every cause, with its callers
     #[arg(short, long)]
