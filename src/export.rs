@@ -5,28 +5,13 @@ mod into;
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
-use tb_export::{Format, Language, Request};
+use tb_export::{Format, Request};
 use tb_supervisor::Invoker;
 
-use crate::{
-    cli::{Export, ExportFormat, Lang},
-    store,
-    terminal::say,
-};
+use crate::{cli::Export, store, terminal::say};
 
 pub(crate) fn run(arguments: &Export) -> Result<u8> {
-    let format = match arguments.format {
-        ExportFormat::Oci => Format::Oci,
-        ExportFormat::Kubernetes => Format::Kubernetes,
-        ExportFormat::Systemd => Format::Systemd,
-        ExportFormat::Bpf => Format::Bpf,
-        ExportFormat::Firecracker => Format::Firecracker,
-        ExportFormat::Landlock => Format::Landlock,
-        ExportFormat::Seccomp => Format::Seccomp,
-        ExportFormat::Pledge => Format::Pledge,
-        ExportFormat::Capsicum => Format::Capsicum,
-        ExportFormat::Threadbox => Format::Threadbox,
-    };
+    let format = arguments.format;
     ensure!(
         format != Format::Bpf || !io::stdout().is_terminal(),
         "this format is binary; send it to a file: tb export bpf > filter.bpf"
@@ -36,12 +21,7 @@ pub(crate) fn run(arguments: &Export) -> Result<u8> {
         policy: &policy,
         format,
         program: arguments.program.as_deref(),
-        language: arguments.lang.map(|lang| match lang {
-            Lang::C => Language::C,
-            Lang::Rust => Language::Rust,
-            Lang::Python => Language::Python,
-            Lang::Java => Language::Java,
-        }),
+        language: arguments.lang,
         variables: &Invoker::variables(Invoker::find()?.as_ref()),
         look_up: &|path| path.metadata().ok().map(|metadata| metadata.is_dir()),
     };

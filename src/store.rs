@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{AccessFlags, eaccess};
 use tb_policy::{Policy, evidence::Evidence, file, text::Printable};
 use tb_supervisor::Invoker;
@@ -18,22 +18,26 @@ use crate::terminal::shown;
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
+/// Reads no more than [`text_of`] needs to refuse a file that is too large.
+pub(crate) fn read_bytes(source: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(file::MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub(crate) fn text_of(bytes: Vec<u8>) -> Result<String> {
+    let most = file::MAX_BYTES;
+    ensure!(bytes.len() as u64 <= most, "it is over {} MiB, the limit for a policy", most >> 20);
+    String::from_utf8(bytes).ok().context("it is not UTF-8 text; save it as UTF-8")
+}
+
 /// The text of a policy file, or `None` if there is no such file.
 fn read_text(path: &Path) -> Result<Option<String>> {
-    let mut text = String::new();
-    let read =
-        File::open(path).and_then(|file| file.take(file::MAX_BYTES + 1).read_to_string(&mut text));
-    match read {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            bail!("{} is not UTF-8 text; save it as UTF-8", shown(path))
-        }
-        Err(error) => Err(error).with_context(|| format!("cannot read {}", shown(path))),
-        Ok(size) if size as u64 > file::MAX_BYTES => {
-            bail!("{} is over {} MiB, the limit for a policy", shown(path), file::MAX_BYTES >> 20)
-        }
-        Ok(_) => Ok(Some(text)),
-    }
+    let text = match File::open(path).and_then(read_bytes) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.map_err(Into::into).and_then(text_of),
+    };
+    text.map(Some).with_context(|| format!("cannot read {}", shown(path)))
 }
 
 fn parse(path: &Path, text: &str) -> Result<Policy> {

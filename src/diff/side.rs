@@ -3,18 +3,17 @@
 use std::{
     ffi::OsStr,
     fs::File,
-    io::{self, Read},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tb_diff::{Profile, Side};
 use tb_policy::{Policy, evidence::Evidence, file, text::Printable};
 
 use crate::{
-    store,
+    store::{self, read_bytes},
     terminal::{counted, shown},
 };
 
@@ -28,12 +27,6 @@ pub(crate) struct Loaded {
     pub(crate) given: PathBuf,
     pub(crate) is_from_git: bool,
     content: Content,
-}
-
-fn read_bytes(source: impl Read) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.take(file::MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
 }
 
 /// The `FILE` of `REV:FILE`.
@@ -66,11 +59,7 @@ fn read_from_git(object: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn parse(bytes: &[u8]) -> Result<Content> {
-    let most = file::MAX_BYTES;
-    ensure!(bytes.len() as u64 <= most, "it is over {} MiB, the limit for a policy", most >> 20);
-    let text =
-        str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it as UTF-8"))?;
+fn parse(text: &str) -> Result<Content> {
     let bare = text.trim_start_matches('\u{feff}');
     // No TOML starts so.
     Ok(match bare.trim_start().starts_with(['{', '/']) {
@@ -96,7 +85,7 @@ impl Loaded {
             true => read_from_git(given),
             false => File::open(given).and_then(read_bytes).map_err(Into::into),
         };
-        let content = bytes.and_then(|bytes| parse(&bytes));
+        let content = bytes.and_then(store::text_of).and_then(|text| parse(&text));
         let content = content.with_context(|| format!("cannot read {}", shown(given)))?;
         Ok(Self { given: given.to_owned(), is_from_git, content })
     }

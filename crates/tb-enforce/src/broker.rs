@@ -18,7 +18,7 @@ use tb_policy::{
     Access, PathPattern, Paths, Syscall,
     event::{Address, Operation, Target},
     filter::Test,
-    grant::{PathIndex, comes_and_goes, lasting_and_temporary},
+    grant::{PathIndex, comes_and_goes, is_temporary},
     signature::{Field, Usage},
 };
 use tb_supervisor::{Call, Task, Verdict};
@@ -42,8 +42,6 @@ pub(crate) struct Broker<'a> {
     own: PathIndex<'a>,
     /// Files that a temporary name would stand for, had they not been there before the run.
     older: HashSet<PathBuf>,
-    /// The entries that hold for those too.
-    lasting: PathIndex<'a>,
     pub(crate) ruled: Ruled,
     view: Option<&'a View>,
     /// Of the files as the program sees them.
@@ -91,9 +89,9 @@ impl<'a> Broker<'a> {
         callers: Callers,
     ) -> io::Result<Self> {
         let paths = &sandbox.paths;
-        let older = lasting_and_temporary(paths)
-            .1
+        let older = paths
             .keys()
+            .filter(|&pattern| is_temporary(paths, pattern))
             .filter_map(|pattern| comes_and_goes(paths, pattern))
             .flat_map(crate::lookup::matches)
             .collect();
@@ -106,7 +104,6 @@ impl<'a> Broker<'a> {
             all: PathIndex::new(paths),
             own: PathIndex::new(&sandbox.brokered),
             older,
-            lasting: PathIndex::new(&sandbox.lasting),
             ruled: Ruled::default(),
             view,
             root: root.into(),
@@ -157,7 +154,7 @@ impl<'a> Broker<'a> {
         };
         let is_older = path.ancestors().any(|part| self.older.contains(part));
         let is_listed = self.all.covers(&pattern, access)
-            && (!is_older || self.lasting.covers(&pattern, access))
+            && (!is_older || self.all.covers_older(paths, &pattern, access))
             && (paths.contains_key(&pattern) || !is_secret());
         is_listed || self.ruled.give(path, access)
     }

@@ -33,9 +33,7 @@ pub use question::{Answer, Asker, Question};
 use tb_learn::landlock::{self, PathError};
 use tb_policy::{
     Access, Direction, Endpoint, Host, Matter, PathPattern, Paths, Policy, Program, Variables,
-    event::Operation,
-    grant::{comes_and_goes, lasting_and_temporary},
-    text::Printable,
+    event::Operation, grant::comes_and_goes, text::Printable,
 };
 use tb_supervisor::{Launch, LaunchError};
 use tb_threadbox::notice::Notice;
@@ -143,8 +141,6 @@ pub struct Sandbox<'a> {
     paths: Paths,
     /// Those of them that are the broker's to serve.
     brokered: Paths,
-    /// Those of them that hold for files which were there before the run.
-    lasting: Paths,
     calls: Calls,
     rules: Rules,
 }
@@ -216,7 +212,6 @@ impl<'a> Sandbox<'a> {
             rules,
             calls: if is_asking { calls.for_asking() } else { calls },
             brokered: broker::own_entries(&paths, |path| is_needed_by_children(policy, path)),
-            lasting: lasting_and_temporary(&paths).0,
             policy,
             tree,
             mechanism,

@@ -21,21 +21,31 @@ use tb_policy::{
     text::{Printable, joined},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
+    /// A seccomp profile for Docker, Podman and runc
     Oci,
+    /// A SeccompProfile for the Security Profiles Operator
     Kubernetes,
+    /// A drop-in for a service
     Systemd,
+    /// A compiled filter for `bwrap --seccomp`
     Bpf,
+    /// A filter for each thread, for seccompiler
     Firecracker,
+    /// Paths and ports, as Landlock Config
     Landlock,
+    /// Code, in C on libseccomp or in Rust
     Seccomp,
+    /// Code for OpenBSD, in C or Rust
     Pledge,
+    /// Code for FreeBSD, in C
     Capsicum,
+    /// The call for each thread, in C, Rust, Python or Java
     Threadbox,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Language {
     C,
     Rust,

@@ -137,7 +137,7 @@ impl<'a> PathIndex<'a> {
             }) || self
                 .starred
                 .around(&format!("{text}/*"))
-                .any(|(pattern, held)| *pattern != text && allows(held))
+                .any(|&(pattern, held)| pattern != text && allows(held) && counts(pattern))
         };
         self.starred.around(text).any(|&(pattern, held)| {
             pattern != text && allows(held) && reaches(pattern) && counts(pattern)
@@ -200,11 +200,6 @@ pub fn comes_and_goes<'a>(
 pub fn is_temporary(paths: &Paths, pattern: &(impl Borrow<str> + ?Sized)) -> bool {
     comes_and_goes(paths, pattern)
         .is_some_and(|entry| entry.as_str().contains('*') && paths[entry].contains(&Access::Create))
-}
-
-/// The entries that hold for files which were there before the run, and the temporary ones.
-pub fn lasting_and_temporary(paths: &Paths) -> (Paths, Paths) {
-    paths.clone().into_iter().partition(|(pattern, _)| !is_temporary(paths, pattern))
 }
 
 /// Takes out of `paths` whatever is `covered`.
