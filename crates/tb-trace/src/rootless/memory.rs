@@ -1,11 +1,11 @@
 //! The arguments of a call that a live task is making.
 
-use std::{io, path::PathBuf};
+use std::{io, ops::RangeInclusive, path::PathBuf};
 
 use bytemuck::Pod;
 use tb_abi::spec::effect;
 use tb_policy::event::{Descriptor, Object, Role};
-use tb_supervisor::{Call, proc};
+use tb_supervisor::{Call, Task, proc};
 
 use super::sockets::Sockets;
 use crate::{
@@ -21,14 +21,20 @@ const MAX_CONTROL_BYTES: u64 = 4096;
 const MAX_MESSAGES: u64 = 1024;
 const MAX_DESCRIPTORS: u64 = 1 << 20;
 
+/// Descriptors that a task's latest call may close at any moment, so that what they are must not be kept.
+pub(super) struct Closing {
+    pub(super) task: Task,
+    pub(super) process: Task,
+    pub(super) numbers: RangeInclusive<u32>,
+}
+
 pub(super) struct Live<'a> {
     pub(super) call: &'a Call,
     /// The caller's thread id, as it sees it.
     pub(super) tid: u32,
     pub(super) process: &'a mut Process,
     pub(super) sockets: &'a mut Sockets,
-    /// Descriptors that may be closed at any moment, so that what they are must not be kept.
-    pub(super) closing: &'a [(u32, i32)],
+    pub(super) closing: &'a [Closing],
     /// Set when the kernel refuses tb a look at the process.
     pub(super) was_refused: bool,
 }
@@ -87,7 +93,10 @@ impl Live<'_> {
             }
         };
         let may_change = matches!(object, Object::Socket(socket) if socket.used_as(Role::Client) != socket && socket.role == Role::Fresh);
-        if !may_change && !self.closing.contains(&(self.process.pids[1], descriptor)) {
+        let closes = |it: &Closing| {
+            it.process == self.process.pids[1] && it.numbers.contains(&(descriptor as u32))
+        };
+        if !may_change && !self.closing.iter().any(closes) {
             self.process.descriptors.entry(descriptor).or_default().object = Some(object.clone());
         }
         Some(Descriptor { stream: slot.stream, object })

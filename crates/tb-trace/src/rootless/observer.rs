@@ -1,6 +1,6 @@
 //! Turns what the supervisor sees into events.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, ops::RangeInclusive, rc::Rc};
 
 use foldhash::{HashMap, HashSet};
 use nix::{
@@ -24,7 +24,7 @@ use tb_supervisor::{
 
 use super::{
     estranging_calls,
-    memory::Live,
+    memory::{Closing, Live},
     predict::predict,
     sockets::Sockets,
     stacks::{self, Allowances, Sampling},
@@ -58,8 +58,6 @@ struct State {
     tid: u32,
     loader: Option<Loader>,
     pending: Option<(Pending, Phase)>,
-    /// The descriptor that its latest call closes or replaces.
-    closing: Option<i32>,
     /// Its results cannot be foreseen.
     is_estranged: bool,
     makes_namespace: bool,
@@ -72,8 +70,7 @@ pub struct Recorder<'a, 's> {
     resolver: Resolver,
     sockets: Sockets,
     tasks: HashMap<Task, State>,
-    /// Each [`State::closing`], with its process.
-    closing: Vec<(Task, i32)>,
+    closing: Vec<Closing>,
     estranging: HashSet<&'static str>,
     allowances: Allowances,
     /// `None` where tb did not launch the program, or something else answers its calls.
@@ -89,7 +86,6 @@ impl State {
             tid,
             loader: None,
             pending: None,
-            closing: None,
             is_estranged,
             makes_namespace: false,
             sampling: Sampling::default(),
@@ -104,6 +100,16 @@ impl State {
 
 fn first_three(call: &Call) -> [u32; 3] {
     [0, 1, 2].map(|index| call.arguments[index] as u32)
+}
+
+fn numbers_freed_by(call: &Call) -> Option<RangeInclusive<u32>> {
+    let [first, second, _] = first_three(call);
+    match Signature::of(call.syscall).effect {
+        effect::CLOSE => Some(first..=first),
+        effect::CLOSE_RANGE => Some(first..=second),
+        effect::DUPLICATE if call.syscall.native_name() != "dup" => Some(second..=second),
+        _ => None,
+    }
 }
 
 /// What a call asks for that only one process can have of a task.
@@ -258,10 +264,7 @@ impl<'a, 's> Recorder<'a, 's> {
     /// Records a task's previous call, which is over.
     fn settle(&mut self, task: Task) -> Option<()> {
         let state = self.tasks.get_mut(&task)?;
-        if let Some(descriptor) = state.closing.take() {
-            let entry = (state.process.borrow().pids[1], descriptor);
-            self.closing.swap_remove(self.closing.iter().position(|known| *known == entry)?);
-        }
+        self.closing.retain(|it| it.task != task);
         let (pending, phase) = state.pending.take()?;
         let reading = match pending {
             Pending::Traced(_, reading) | Pending::Exec(reading) => reading,
@@ -274,16 +277,15 @@ impl<'a, 's> Recorder<'a, 's> {
         None
     }
 
-    /// Follows what a call that will not be seen to return does to descriptors.
-    fn foresee_descriptors(&mut self, call: &Call, effect: u8) -> Option<()> {
-        let arguments = first_three(call);
-        let descriptor = arguments[usize::from(effect == effect::DUPLICATE)] as i32;
-        let state = self.tasks.get_mut(&call.task)?;
-        let mut process = state.process.borrow_mut();
-        process.follow(effect, arguments, descriptor);
-        process.descriptors.entry(descriptor).and_modify(|slot| slot.object = None);
-        state.closing = Some(descriptor);
-        self.closing.push((process.pids[1], descriptor));
+    /// Follows a call that closes or replaces descriptors before it runs. Even where its return is
+    /// seen, another thread may have been given one of the numbers by then.
+    fn foresee_descriptors(&mut self, call: &Call) -> Option<()> {
+        let numbers = numbers_freed_by(call)?;
+        let mut process = self.tasks.get(&call.task)?.process.borrow_mut();
+        let first = *numbers.start() as i32;
+        process.follow(Signature::of(call.syscall).effect, first_three(call), first);
+        process.descriptors.entry(first).and_modify(|slot| slot.object = None);
+        self.closing.push(Closing { task: call.task, process: process.pids[1], numbers });
         None
     }
 
@@ -314,6 +316,7 @@ impl<'a, 's> Recorder<'a, 's> {
                 live.process.descriptors.remove(&result);
                 live.look_up(result).into_iter().for_each(|opened| reading.opened(&opened.object));
             }
+            _ if numbers_freed_by(call).is_some() => {}
             _ => live.process.follow(Signature::of(call.syscall).effect, first_three(call), result),
         });
     }
@@ -345,9 +348,7 @@ impl Observer for Recorder<'_, '_> {
                 self.defer(call.task, Pending::Exec(reading), phase);
                 return verdict;
             }
-            effect @ (effect::CLOSE | effect::DUPLICATE) => {
-                self.foresee_descriptors(call, effect);
-            }
+            effect::CLOSE | effect::DUPLICATE => _ = self.foresee_descriptors(call),
             // It can only have been given a ring from outside.
             effect::RING => self.tree.gap(Gap::RingUnseen),
             _ if reading.operation.targets.is_empty() => {}
@@ -406,6 +407,7 @@ impl Observer for Recorder<'_, '_> {
                 }
             },
         }
+        self.foresee_descriptors(call);
         self.defer(call.task, Pending::Traced(*call, reading), phase);
     }
 

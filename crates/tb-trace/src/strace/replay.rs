@@ -193,7 +193,8 @@ impl<'a> Replay<'a> {
     pub(super) fn blocks(&mut self, task: Task, text: &[u8]) -> Option<()> {
         let (state, (number, _)) =
             (self.tasks.get_mut(&task)?, values::descriptor(values::items(text).next()?)?);
-        state.blocked_on = Some((number, state.process.borrow().descriptors.get(&number)?.clone()));
+        let slot = state.process.borrow().descriptors.get(&number).cloned();
+        state.blocked_on = Some((number, slot.unwrap_or_default()));
         None
     }
 
@@ -295,7 +296,7 @@ fn follow(logged: &mut Logged, reading: &mut Reading, returned: u32, result: &[u
     let (object, pair) = match name {
         "chdir" | "fchdir" => return named().map(|path| logged.process.cwd = Some(path)),
         // Another thread may have been given the number before this call's end was logged.
-        "close" if logged.blocked_on.is_some() => return None,
+        "close" | "close_range" if logged.blocked_on.is_some() => return None,
         "chroot" => return named().map(|path| logged.process.root = Some(path)),
         "socket" | "accept" | "accept4" => (logged.socket_made().map(Object::Socket), None),
         "socketpair" => (logged.socket_made().map(Object::Socket), logged.argument(3)),
