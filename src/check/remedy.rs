@@ -3,8 +3,8 @@
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
 
 use clap::ValueEnum;
-use tb_diff::{Finding, Kind, report::Remedy};
-use tb_policy::text::Printable;
+use tb_diff::{Finding, Kind, Options, Side, compare, report::Remedy};
+use tb_policy::{Policy, text::Printable};
 
 use crate::{
     cli::{Backend, Check, DEFAULT_POLICY},
@@ -37,24 +37,31 @@ pub(super) fn learn_command(Check { policy, recording, command, .. }: &Check) ->
     format!("tb learn {}", words.join(" "))
 }
 
+/// A merge keeps the old comments, but also whatever narrows the old policy, such as a restriction.
+fn merge_accepts((old, new): (&Policy, &Policy)) -> bool {
+    let mut merged = old.clone();
+    merged.merge(new.clone());
+    compare(Side::Policy(&merged), Side::Policy(new), <_>::default, Options::default())
+        .is_ok_and(|findings| !findings.iter().any(Finding::is_growth))
+}
+
 pub(super) fn find(
     findings: &[Finding],
     old: &Loaded,
     new: Option<&Loaded>,
     learn: String,
 ) -> Remedy {
-    let grew = |kind| findings.iter().any(|it| it.is_growth() && it.kind == kind);
+    let is_restricted = findings.iter().any(|it| it.is_growth() && it.kind == Kind::RestrictedUse);
     let (name, target) = (old.name(), word(&old.given));
     let is_alike = |new: &Loaded| new.policy().is_some() == old.policy().is_some();
     match new {
-        _ if grew(Kind::RestrictedUse) => Remedy::Advice(format!(
+        _ if is_restricted => Remedy::Advice(format!(
             "take the restriction out of {name}, or add --expect-denials if the program does without"
         )),
         _ if old.is_from_git => Remedy::Advice(format!("have the change from {name} approved")),
         None if old.policy().is_some() => Remedy::Command(learn),
         Some(new) if is_alike(new) => {
-            // A merge keeps the old comments, and the old restrictions too.
-            let can_merge = old.policy().is_some() && !grew(Kind::Restriction);
+            let can_merge = old.policy().zip(new.policy()).is_some_and(merge_accepts);
             let source = word(&new.given);
             Remedy::Command(match (can_merge, new.is_from_git) {
                 (true, false) => format!("tb merge {source} -p {target}"),

@@ -17,6 +17,14 @@ fn edited(edits: &[Edit]) -> String {
     })
 }
 
+/// The check fails, and passes once the command that it ends with has been run.
+fn check_and_accept(scratch: &Scratch, old: &str, new: &str) {
+    let report = scratch.tb(&["check", "-p", old, new]).expect(1).stdout;
+    let accept = format!("tb() {{ {TB} \"$@\"; }}\n{}", report.lines().last().unwrap());
+    succeed(&mut scratch.command(&["sh", "-c", &accept]));
+    scratch.tb(&["check", "-p", old, new]).expect(0);
+}
+
 /// Each finding as `code what`, in order.
 fn findings(old: &str, new: &str) -> Vec<String> {
     let scratch = Scratch::new();
@@ -27,9 +35,12 @@ fn findings(old: &str, new: &str) -> Vec<String> {
         serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{}", ran.stderr));
     let all = report["findings"].as_array().unwrap();
     ran.expect((!all.is_empty()).into());
-    scratch
-        .tb(&["check", "-p", "old", "new"])
-        .expect(all.iter().any(|it| it["change"] == "grew").into());
+    let grew = all.iter().any(|it| it["change"] == "grew");
+    // No command carries a change between a policy and a profile.
+    match grew && old.contains("defaultAction") == new.contains("defaultAction") {
+        true => check_and_accept(&scratch, "old", "new"),
+        false => _ = scratch.tb(&["check", "-p", "old", "new"]).expect(grew.into()),
+    }
     let line = |it: &Value| [&it["code"], &it["what"]].map(|it| it.as_str().unwrap()).join(" ");
     all.iter().map(line).collect()
 }
@@ -125,10 +136,7 @@ fn reports_put_the_riskiest_first_and_read_from_git() {
 
     scratch.write("old.toml", BASE);
     for (old, new) in [("old.toml", "tb.toml"), ("tb.toml", "HEAD:tb.toml")] {
-        let report = scratch.tb(&["check", "-p", old, new]).expect(1).stdout;
-        let accept = format!("tb() {{ {TB} \"$@\"; }}\n{}", report.lines().last().unwrap());
-        succeed(&mut scratch.command(&["sh", "-c", &accept]));
-        scratch.tb(&["check", "-p", old, new]).expect(0);
+        check_and_accept(&scratch, old, new);
     }
 }
 
