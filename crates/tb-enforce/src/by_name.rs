@@ -9,9 +9,9 @@ use tb_learn::{is_left_out, reads_limits, thread_row};
 use tb_policy::{PathPattern, Program, Promise, Rule, Thread};
 use tb_supervisor::{Call, Entry, Task, Verdict, proc};
 use tb_threadbox::referee::{Referee, demand, exemption};
-use tb_trace::rootless::{Inspector, Loader};
+use tb_trace::rootless::{Loader, inspect};
 
-use crate::{Remedy, Reporter, Sandbox, Violation};
+use crate::{Remedy, Sandbox, Violation, guard::Charge};
 
 struct State {
     program: PathPattern,
@@ -58,9 +58,9 @@ impl<'a> ByName<'a> {
         Self { sandbox, referee: Referee::new(answer::TB), tasks: HashMap::default() }
     }
 
-    fn by_name(&mut self, call: &Call, reporter: &mut dyn Reporter) -> Verdict {
+    fn by_name(&mut self, call: &Call) -> Result<Verdict, Violation> {
         // Before its exec, the first task is still tb's.
-        let Some(state) = self.tasks.get_mut(&call.task) else { return Verdict::Continue };
+        let Some(state) = self.tasks.get_mut(&call.task) else { return Ok(Verdict::Continue) };
         let program = self.sandbox.policy.programs.get(&state.program);
         // Another thread may have named it.
         let name = proc::name(call.task);
@@ -81,38 +81,39 @@ impl<'a> ByName<'a> {
             held
         });
         if lacking == Promises::NONE {
-            return Verdict::Continue;
+            return Ok(Verdict::Continue);
         }
-        exemption(call).unwrap_or_else(|| {
-            let (operation, _) = Inspector::default().inspect(call);
-            if is_left_out(&operation) || reads_limits(&operation) {
-                return Verdict::Fail(libc::EACCES);
-            }
-            let thread = state
-                .bound
-                .iter()
-                .find(|(_, left)| !left.contains(lacking))
-                .map_or_else(|| thread_row(None, state.is_first, false), |(row, _)| row.clone());
-            let rule = Rule::of(&operation);
-            let promises = if lacking.contains(Promises::NEVER) {
-                Vec::new()
-            } else {
-                Promise::each(lacking).collect()
-            };
-            reporter.violation(Violation {
-                program: state.program.clone(),
-                thread,
-                rule,
-                remedy: Remedy::Promises(promises),
-            });
-            Verdict::Kill
+        if let Some(verdict) = exemption(call) {
+            return Ok(verdict);
+        }
+        let (operation, _) = inspect(call);
+        if is_left_out(&operation) || reads_limits(&operation) {
+            return Ok(Verdict::Fail(libc::EACCES));
+        }
+        let thread = state
+            .bound
+            .iter()
+            .find(|(_, left)| !left.contains(lacking))
+            .map_or_else(|| thread_row(None, state.is_first, false), |(row, _)| row.clone());
+        let promises = if lacking.contains(Promises::NEVER) {
+            Vec::new()
+        } else {
+            Promise::each(lacking).collect()
+        };
+        Err(Violation {
+            program: state.program.clone(),
+            thread,
+            rule: Rule::of(&operation),
+            remedy: Remedy::Promises(promises),
         })
     }
 
-    pub(crate) fn rule(&mut self, call: &Call, reporter: &mut dyn Reporter) -> Verdict {
+    pub(crate) fn rule(&mut self, call: &Call) -> (Verdict, Option<Charge>) {
         let (verdict, notice) = self.referee.rule(call);
-        notice.into_iter().for_each(|notice| reporter.notice(notice));
-        if let Verdict::Continue = verdict { self.by_name(call, reporter) } else { verdict }
+        match if let Verdict::Continue = verdict { self.by_name(call) } else { Ok(verdict) } {
+            Ok(verdict) => (verdict, notice.map(Charge::Notice)),
+            Err(violation) => (Verdict::Kill, Some(Charge::Violation(violation))),
+        }
     }
 
     pub(crate) fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {

@@ -21,8 +21,8 @@ use tb_supervisor::{
     Call, Entry, Observer, Task, Verdict,
     proc::{self, TaskStatus},
 };
-use tb_threadbox::referee::Referee;
-use tb_trace::rootless::Inspector;
+use tb_threadbox::{notice::Notice, referee::Referee};
+use tb_trace::rootless::inspect;
 
 use crate::{
     Deed, Mechanism, Reporter, Sandbox, Trail, acts,
@@ -75,6 +75,12 @@ impl Sandbox<'_> {
     }
 }
 
+/// What is to be said about a call.
+pub(crate) enum Charge {
+    Violation(Violation),
+    Notice(Notice),
+}
+
 /// What the rules on calls make of one.
 enum Standing {
     Allowed,
@@ -115,9 +121,10 @@ pub(crate) struct Guard<'a> {
     broker: Broker<'a>,
     by_name: Option<ByName<'a>>,
     asking: Option<Arc<Asking>>,
-    inspector: Inspector,
     referee: Referee,
     reporter: &'a mut dyn Reporter,
+    /// The reason for the latest verdict, if that was to kill.
+    charge: Option<Charge>,
 }
 
 fn executable_of(task: Task) -> PathBuf {
@@ -142,7 +149,7 @@ impl<'a> Guard<'a> {
             broker,
             by_name: (*mechanism == Mechanism::Threadbox).then(|| ByName::new(sandbox)),
             asking: sandbox.options.asker.clone().map(asking),
-            inspector: Inspector::default(),
+            charge: None,
             referee: Referee::new(answer::TB),
             reporter,
         }
@@ -169,8 +176,25 @@ impl<'a> Guard<'a> {
 
     fn violated(&mut self, task: Task, operation: &Operation) -> Verdict {
         let thread = self.deed(task, operation).thread;
-        self.reporter.violation(self.sandbox.violation(&executable_of(task), thread, operation));
-        Verdict::Kill
+        let violation = self.sandbox.violation(&executable_of(task), thread, operation);
+        self.bring((Verdict::Kill, Some(Charge::Violation(violation))))
+    }
+
+    /// A kill is reported only when it is carried out.
+    fn bring(&mut self, (verdict, charge): (Verdict, Option<Charge>)) -> Verdict {
+        self.charge = charge;
+        if !matches!(verdict, Verdict::Kill) {
+            self.report();
+        }
+        verdict
+    }
+
+    fn report(&mut self) {
+        match self.charge.take() {
+            Some(Charge::Violation(violation)) => self.reporter.violation(violation),
+            Some(Charge::Notice(notice)) => self.reporter.notice(notice),
+            None => {}
+        }
     }
 
     fn standing(&mut self, call: &Call) -> Standing {
@@ -179,11 +203,13 @@ impl<'a> Guard<'a> {
             None => self.granted.verdict(call.syscall, call.arguments),
         };
         let verdict = match (action, &mut self.by_name) {
-            (NOTIFY, Some(by_name)) => by_name.rule(call, self.reporter),
+            (NOTIFY, Some(by_name)) => {
+                let ruling = by_name.rule(call);
+                self.bring(ruling)
+            }
             (ALLOW, None) if self.sandbox.calls.has_threadbox => {
                 let (verdict, notice) = self.referee.rule_on_any(call);
-                notice.into_iter().for_each(|notice| self.reporter.notice(notice));
-                verdict
+                self.bring((verdict, notice.map(Charge::Notice)))
             }
             (ALLOW, _) => Verdict::Continue,
             (NOTIFY, None) if is_signal(call.syscall) => {
@@ -235,11 +261,7 @@ impl<'a> Guard<'a> {
 
     fn decide(&mut self, call: &Call, standing: Standing) -> Verdict {
         let Sandbox { rules, options, .. } = self.sandbox;
-        // What tb alone decides must not rest on links that have changed since it last looked.
-        if is_exec(call.syscall) || self.broker.takes_all() {
-            self.inspector.refresh();
-        }
-        let (mut operation, link_text) = self.inspector.inspect(call);
+        let (mut operation, link_text) = inspect(call);
         self.broker.clarify(call, &mut operation);
         let is_logged = rules.log(call, &operation);
         let denial = rules.denial(&operation).map(|errno| Verdict::Fail(errno.0.into()));
@@ -280,16 +302,13 @@ impl<'a> Guard<'a> {
                 }));
             }
         }
-        let verdict = sequel.follow(trail.map(|trail| (trail, self.deed(call.task, &operation))));
-        if let Verdict::Done = verdict {
-            self.inspector.refresh();
-        }
-        verdict
+        sequel.follow(trail.map(|trail| (trail, self.deed(call.task, &operation))))
     }
 }
 
 impl Observer for Guard<'_> {
     fn intercepted(&mut self, call: &Call) -> Verdict {
+        self.charge = None;
         self.broker.callers.note(call);
         let is_brokered = self.broker.is_needed() && acts::act_of(call.syscall).is_some();
         match self.standing(call) {
@@ -307,6 +326,10 @@ impl Observer for Guard<'_> {
             true => self.decide(call, Standing::Allowed),
             false => Verdict::Continue,
         }
+    }
+
+    fn kills(&mut self) {
+        self.report();
     }
 
     fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
@@ -333,10 +356,6 @@ impl Observer for Guard<'_> {
 
     fn exited(&mut self, task: Task) {
         self.by_name.iter_mut().for_each(|by_name| by_name.exited(task));
-    }
-
-    fn tick(&mut self) {
-        self.inspector.refresh();
     }
 
     fn outlived(&mut self, processes: usize) {

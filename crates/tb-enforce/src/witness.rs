@@ -41,6 +41,10 @@ impl<G: Observer> Observer for Witnessed<'_, G> {
         self.guard.intercepted_launch(call)
     }
 
+    fn kills(&mut self) {
+        self.guard.kills();
+    }
+
     fn entered(&mut self, call: &Call) {
         self.witness.entered(call);
     }

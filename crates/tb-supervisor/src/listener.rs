@@ -86,13 +86,17 @@ impl Listener {
         Some(Request { id: word(&BUFFER.id), call })
     }
 
+    /// Whether the caller still waits. If not, what was read of it may be empty, or another task's.
+    pub fn is_waiting(&self, request: &Request) -> bool {
+        // SAFETY: the request reads the id.
+        unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &request.id) == 0
+        }
+    }
+
     /// Kills the caller's process. It dies before it has an answer, so it does nothing more.
     pub fn kill(&self, request: &Request) {
-        // SAFETY: the request reads the id. While that is valid, the task's id is still its own.
-        let is_waiting = unsafe {
-            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &request.id) == 0
-        };
-        if is_waiting {
+        if self.is_waiting(request) {
             // SAFETY: the call takes no pointers. SIGKILL to one thread ends them all.
             unsafe { libc::syscall(libc::SYS_tkill, request.call.task, libc::SIGKILL) };
         }

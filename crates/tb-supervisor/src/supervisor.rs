@@ -91,6 +91,10 @@ pub trait Observer {
         self.intercepted(call)
     }
 
+    /// The latest verdict, [`Verdict::Kill`], is about to be carried out. It is not if the caller has
+    /// died meanwhile, since its call never runs and may have been misread.
+    fn kills(&mut self) {}
+
     /// A task that got [`Verdict::PAUSE`] has stopped, so its registers can be read.
     fn paused(&mut self, _task: Task) {}
 
@@ -247,9 +251,11 @@ impl<'a> Supervisor<'a> {
         {
             verdict = observer.intercepted(call);
         }
-        if let Verdict::Kill = verdict {
+        if matches!(verdict, Verdict::Kill) && listener.is_waiting(request) {
+            if !std::mem::replace(&mut self.was_killed, true) {
+                observer.kills();
+            }
             listener.kill(request);
-            self.was_killed = true;
             self.signal_tree(Signal::SIGKILL);
         }
         listener.answer(request, verdict);
@@ -287,6 +293,7 @@ impl<'a> Supervisor<'a> {
                 self.signals.stop_if_asked()?;
             }
         }
+        self.tracer.adopt_orphans(observer);
         self.was_killed |= crate::listener::take_kill();
         if self.was_killed && self.has_children {
             // Some may have been forked while the rest were being killed.

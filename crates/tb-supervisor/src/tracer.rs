@@ -1,6 +1,8 @@
 //! Follows a tree with ptrace: its forks, execs and exits, its signals, and the calls whose results
 //! an observer wants.
 
+use std::time::{Duration, Instant};
+
 use foldhash::{HashMap, HashSet};
 use libc::{PTRACE_CONT, PTRACE_DETACH, PTRACE_INTERRUPT, PTRACE_LISTEN, PTRACE_SYSCALL};
 
@@ -12,6 +14,8 @@ use crate::{
 };
 
 const CALL_STOP: i32 = libc::SIGTRAP | 0x80;
+/// After this, a parent that has not reported its child must have been killed.
+const PARENT_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct State {
@@ -29,7 +33,9 @@ struct State {
 #[derive(Default)]
 pub(crate) struct Tracer {
     tasks: HashMap<Task, State>,
-    /// New tasks that reported before their parents did.
+    /// New tasks that stay stopped until their parents say whose they are, with how and when they stopped.
+    held: HashMap<Task, (i32, Instant)>,
+    /// New tasks that ended, or were adopted, before their parents reported them.
     early: HashSet<Task>,
     pub(crate) has_listener: bool,
     is_detaching: bool,
@@ -38,7 +44,7 @@ pub(crate) struct Tracer {
 /// What the supervisor may have to do about a stop.
 #[derive(PartialEq)]
 pub(crate) enum Stopped {
-    AndResumed,
+    AndHandled,
     ByJobControl,
 }
 
@@ -65,7 +71,7 @@ impl Tracer {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.tasks.len()
+        self.tasks.len() + self.held.len()
     }
 
     pub(crate) fn processes(&self) -> HashSet<Task> {
@@ -102,7 +108,7 @@ impl Tracer {
     pub(crate) fn exited(&mut self, task: Task, observer: &mut dyn Observer) {
         if self.tasks.remove(&task).is_some() {
             observer.exited(task);
-        } else if !self.tasks.is_empty() {
+        } else if self.held.remove(&task).is_some() || !self.tasks.is_empty() {
             self.early.insert(task);
         }
     }
@@ -115,9 +121,19 @@ impl Tracer {
             State { process: if is_thread { parents } else { task }, ..State::default() },
         );
         observer.spawned(parent, task, is_thread);
+        if let Some((status, _)) = self.held.remove(&task) {
+            self.stopped(task, status, observer);
+        }
     }
 
-    /// Takes in a task whose parent has yet to report it, and may be killed before it does.
+    /// Takes in the tasks whose parents will not report them.
+    pub(crate) fn adopt_orphans(&mut self, observer: &mut dyn Observer) {
+        let overdue = self.held.iter().filter(|(_, (_, since))| since.elapsed() > PARENT_PATIENCE);
+        for task in overdue.map(|(&task, _)| task).collect::<Vec<_>>() {
+            self.adopt(task, observer);
+        }
+    }
+
     fn adopt(&mut self, task: Task, observer: &mut dyn Observer) {
         let status = TaskStatus::of(task);
         let process =
@@ -178,7 +194,8 @@ impl Tracer {
         observer: &mut dyn Observer,
     ) -> Stopped {
         if !self.tasks.contains_key(&task) {
-            self.adopt(task, observer);
+            self.held.insert(task, (status, Instant::now()));
+            return Stopped::AndHandled;
         }
         if self.tasks.get_mut(&task).is_some_and(|state| std::mem::take(&mut state.is_pausing)) {
             observer.paused(task);
@@ -208,7 +225,7 @@ impl Tracer {
             }
         }
 
-        let Some(state) = self.tasks.get_mut(&task) else { return Stopped::AndResumed };
+        let Some(state) = self.tasks.get_mut(&task) else { return Stopped::AndHandled };
         if std::mem::take(&mut state.is_interrupted) {
             undo_eintr(task);
         }
@@ -228,6 +245,6 @@ impl Tracer {
                 signal,
             );
         }
-        Stopped::AndResumed
+        Stopped::AndHandled
     }
 }

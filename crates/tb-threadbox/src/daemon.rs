@@ -189,6 +189,7 @@ fn serve(control: OwnedFd, program: Task) -> nix::Result<()> {
                     let (verdict, notice) = referee.rule(&request.call);
                     notice
                         .into_iter()
+                        .filter(|_| listener.is_waiting(&request))
                         .for_each(|notice| report(notice, request.call.task, stderr.as_ref()));
                     if let Verdict::Kill = verdict {
                         listener.kill(&request);

@@ -21,7 +21,7 @@ use tb_supervisor::{
 };
 
 pub(crate) use self::inspect::observe_sleeping;
-pub use self::{inspect::Inspector, observer::Recorder, predict::as_seen_by, start::Loader};
+pub use self::{inspect::inspect, observer::Recorder, predict::as_seen_by, start::Loader};
 use crate::{AttachError, Sink, Stance, running, tree::Tree};
 
 /// Calls whose results matter and cannot be foreseen.
