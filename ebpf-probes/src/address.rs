@@ -5,6 +5,7 @@ use tb_abi::wire::form;
 
 use crate::{
     kernel::{Memory, read_user},
+    maps::shared,
     path::{hash_place, start_of_path},
     scratch::checked_once,
 };
@@ -94,6 +95,7 @@ checked_once! {
         if is_path {
             *scratch.place(TARGET) = start_of_path(first_byte);
             hash_place(scratch, TARGET);
+            scratch.mix(shared()?.link_changes.into());
         }
     }
 }

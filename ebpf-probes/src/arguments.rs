@@ -10,6 +10,7 @@ use crate::{
     address::{IS_DESTINATION, Message, note_address},
     descriptor::{file_at, note_descriptor},
     kernel::{Memory, opaque, read_user},
+    maps::shared,
     path::{hash_place, note_file, note_path, place_of_file, start_of_path},
     scratch::{Scratch, checked_once},
 };
@@ -76,6 +77,7 @@ checked_once! {
             return None;
         }
 
+        scratch.mix(shared()?.link_changes.into());
         let seen_by_hook = opaque(&thread.directories[index as usize % 2]);
         if seen_by_hook.mount != 0 {
             note_path(scratch, target, length, seen_by_hook);

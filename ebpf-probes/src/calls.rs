@@ -13,7 +13,7 @@ use crate::{
     arguments::note_arguments,
     descriptor::{follow_streams, note_descriptor},
     exec::leave_loader_if_entered,
-    kernel::{Registers, Step, Typed, read_user, repeat},
+    kernel::{Registers, Step, Typed, add, read_user, repeat},
     lifecycle::{current, declared},
     maps::{self, Probe, index_of, recorded},
     report::report,
@@ -85,6 +85,10 @@ fn call_returned(
             report_mapping(scratch, thread);
             return None;
         }
+        if matches!(spec.effect, effect::SYMLINK | effect::RENAME) && scratch.succeeded() {
+            report_link_change(scratch, thread);
+            return None;
+        }
         if spec.effect != effect::NONE && scratch.succeeded() {
             follow_streams(scratch, thread);
         }
@@ -101,6 +105,16 @@ checked_once! {
     fn report_item(scratch, &mut thread) {
         report(scratch, thread);
         scratch.begin(scratch.record.call.number, scratch.record.call.errno);
+    }
+}
+
+checked_once! {
+    fn report_link_change(scratch, &mut thread) {
+        report_item(scratch, thread);
+        let changes = &mut maps::shared()?.link_changes;
+        if scratch.spec.effect == effect::SYMLINK || *changes != 0 {
+            add(changes, 1);
+        }
     }
 }
 

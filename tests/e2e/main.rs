@@ -14,6 +14,7 @@ mod exports;
 mod files;
 mod hiding;
 mod into;
+mod ordering;
 mod policies;
 mod process;
 mod real_programs;

@@ -2,16 +2,13 @@
 
 use std::{process::Stdio, time::Duration};
 
-use crate::support::{
-    Descriptor, Ran, Scratch, TB, fixture, on_each_backend, run, succeed, wait_until,
-};
+use crate::support::{Ran, Scratch, TB, fixture, on_each_backend, run, succeed, wait_until};
 
 on_each_backend!(
     a_path_of_path_max_is_learned_and_enforced,
     deleted_files_keep_their_names,
     paths_in_a_chroot_are_spelled_from_outside,
     paths_in_a_mount_namespace_are_the_programs,
-    a_reused_number_is_not_taken_for_the_closed_file,
     two_at_once_keep_apart,
     a_full_disk_damages_nothing,
     killing_tb_at_any_moment_damages_nothing,
@@ -88,40 +85,6 @@ fn paths_in_a_mount_namespace_are_the_programs(scratch: Scratch) {
     ]);
     assert_eq!(ran.expect(0).stdout, "inside\n");
     assert_eq!(scratch.report("tb.toml").program("cat").access("$CWD/view/note"), "read");
-}
-
-/// Holds the policy of the `reuse` fixture, which `learn` makes, to exactly what each object was used for.
-fn assert_numbers_are_told_apart(scratch: &Scratch, learn: impl FnOnce(&str)) {
-    scratch.write("sought", "text");
-    scratch.write("emptied", "");
-    learn(&fixture("reuse"));
-    let report = scratch.report("tb.toml");
-    let row = |it: &Descriptor| format!("{}: {}", it.name, it.rights.join(" "));
-    let expected = [
-        "$CWD/emptied: CAP_FTRUNCATE",
-        "$CWD/input.txt: CAP_READ",
-        "$CWD/sought: CAP_SEEK",
-        "pipe: CAP_WRITE",
-        "udp socket: CAP_BIND",
-    ];
-    assert_eq!(report.launched().descriptors.iter().map(row).collect::<Vec<_>>(), expected);
-}
-
-fn a_reused_number_is_not_taken_for_the_closed_file(scratch: Scratch) {
-    for arguments in [&["2000"][..], &["2000", "apart"]] {
-        assert_numbers_are_told_apart(&scratch, |program| {
-            scratch.learn(&[&[program], arguments].concat());
-        });
-    }
-}
-
-#[test]
-fn a_reused_number_is_told_apart_in_a_log() {
-    let scratch = Scratch::new();
-    assert_numbers_are_told_apart(&scratch, |program| {
-        succeed(&mut scratch.command(&["strace", "-f", "-o", "log", program, "2000"]));
-        scratch.tb(&["learn", "--from", "log"]).expect(0);
-    });
 }
 
 fn two_at_once_keep_apart(scratch: Scratch) {

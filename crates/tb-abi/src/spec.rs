@@ -93,6 +93,9 @@ pub mod effect {
     pub const PRCTL: u8 = 11;
     /// May map code, which stacks then pass through.
     pub const MAP: u8 = 12;
+    /// Makes a symbolic link, so that a path may lead elsewhere.
+    pub const SYMLINK: u8 = 13;
+    pub const RENAME: u8 = 14;
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]

@@ -58,4 +58,8 @@ pub enum Gap {
         "the log does not say what kind of socket a descriptor is; record with `strace -f -yy`"
     )]
     UnknownSocket,
+    #[error(
+        "the log does not say which directory or descriptor a thread had; record with `strace -f -y -o FILE`"
+    )]
+    UnknownSharing,
 }

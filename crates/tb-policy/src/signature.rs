@@ -246,6 +246,8 @@ const EFFECTS: &[(&str, u8)] = &[
     ("io_uring_enter", effect::RING),
     ("prctl", effect::PRCTL),
     ("mmap", effect::MAP),
+    ("symlink symlinkat", effect::SYMLINK),
+    ("rename renameat renameat2", effect::RENAME),
 ];
 
 #[cfg(test)]

@@ -6,10 +6,14 @@ use foldhash::HashMap;
 use tb_abi::spec::effect;
 use tb_policy::event::{Object, Role, Socket, Stream};
 
+use crate::resolve::Move;
+
 #[derive(Clone, Default)]
 pub(crate) struct Slot {
     pub(crate) stream: Option<Stream>,
     pub(crate) object: Option<Object>,
+    /// The rootless recorder's epoch, when it looked the object up.
+    pub(crate) epoch: u64,
 }
 
 #[derive(Clone, Default)]
@@ -19,7 +23,10 @@ pub(crate) struct Process {
     pub(crate) cwd: Option<PathBuf>,
     pub(crate) root: Option<PathBuf>,
     pub(crate) descriptors: HashMap<i32, Slot>,
-    pub(crate) has_exited: bool,
+    /// The same as a [`Slot`]'s, for the two directories.
+    pub(crate) epoch: u64,
+    /// In a log, other threads change it without this copy being told.
+    pub(crate) is_partial: bool,
 }
 
 impl Process {
@@ -28,6 +35,16 @@ impl Process {
         self.descriptors.values_mut().for_each(|slot| slot.stream = None);
         for (descriptor, stream) in (0..).zip(Stream::ALL) {
             self.descriptors.entry(descriptor).or_default().stream = Some(stream);
+        }
+    }
+
+    pub(crate) fn follow_move(&mut self, moved: &Move) {
+        let files = self.descriptors.values_mut().filter_map(|slot| match &mut slot.object {
+            Some(Object::File(path)) => Some(path),
+            _ => None,
+        });
+        for path in files.chain(&mut self.cwd).chain(&mut self.root) {
+            moved.apply(path).into_iter().for_each(|new| *path = new);
         }
     }
 
@@ -47,6 +64,21 @@ impl Process {
             }
             _ => {}
         }
+    }
+}
+
+/// Whether a call parts a thread from its process's directories or descriptors, or lets two processes
+/// share them.
+pub(crate) fn changes_sharing(name: &str, flags: u32) -> bool {
+    use libc::*;
+    const BOTH: u32 = (CLONE_FS | CLONE_FILES) as u32;
+    match name {
+        "unshare" => flags & (BOTH | CLONE_NEWNS as u32) != 0,
+        "close_range" => flags & CLOSE_RANGE_UNSHARE != 0,
+        "clone" | "clone3" => {
+            flags & BOTH != if flags & CLONE_THREAD as u32 != 0 { BOTH } else { 0 }
+        }
+        _ => false,
     }
 }
 

@@ -1,13 +1,18 @@
 //! Resolves a path that a program named, as the kernel did.
 
 use std::{
+    collections::BTreeMap,
     ffi::{OsStr, OsString},
     os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use foldhash::HashMap;
-use tb_policy::{event::Operation, signature::Usage};
+use tb_policy::{
+    event::Operation,
+    signature::{Field, Usage},
+};
 
 /// The kernel's own limit.
 const MAX_LINKS: u32 = 40;
@@ -17,11 +22,39 @@ const MAX_CACHED: usize = 1 << 14;
 /// traced tree made, which may be gone again by then.
 #[derive(Default)]
 pub(crate) struct Resolver {
-    made: HashMap<OsString, Vec<u8>>,
+    made: BTreeMap<Vec<u8>, Vec<u8>>,
     /// For each directory on a path so far: its contents, if it is a link.
     known: HashMap<OsString, Option<Vec<u8>>>,
     /// The run is long over, so the ends of paths are no more likely to change than directories.
     is_after_run: bool,
+    /// The calls being resolved came after this. A link that is younger, and is not in `made`, is
+    /// taken to have come after them.
+    pub(crate) calls_since: Option<SystemTime>,
+}
+
+/// The two paths of a rename that succeeded.
+pub(crate) struct Move<'a> {
+    from: &'a Path,
+    to: &'a Path,
+    is_exchange: bool,
+}
+
+impl<'a> Move<'a> {
+    pub(crate) fn of(operation: &'a Operation) -> Option<Self> {
+        let mut paths = operation.paths().filter(|_| operation.succeeded());
+        let ((from, Usage::RenameFrom), (to, _)) = (paths.next()?, paths.next()?) else {
+            return None;
+        };
+        let flags = operation.value(Field::Flags).unwrap_or(0);
+        Some(Self { from, to, is_exchange: flags & libc::RENAME_EXCHANGE != 0 })
+    }
+
+    /// Where what was at `path` is now, if it has moved.
+    pub(crate) fn apply(&self, path: &Path) -> Option<PathBuf> {
+        let carry =
+            |from, to: &Path| Some(to.iter().chain(path.strip_prefix(from).ok()?).collect());
+        carry(self.from, self.to).or_else(|| carry(self.to, self.from).filter(|_| self.is_exchange))
+    }
 }
 
 fn read_link(path: &Path) -> Option<Vec<u8>> {
@@ -81,19 +114,31 @@ impl Resolver {
     }
 
     fn link(&mut self, path: &Path, is_stable: bool) -> Option<Vec<u8>> {
-        if let Some(link) = self.made.get(path.as_os_str()) {
+        if let Some(link) = self.made.get(path.as_os_str().as_bytes()) {
             return Some(link.clone());
         }
-        if !is_stable {
-            return read_link(path);
-        }
-        if let Some(known) = self.known.get(path.as_os_str()) {
+        if let Some(known) = self.known.get(path.as_os_str()).filter(|_| is_stable) {
             return known.clone();
+        }
+        let link = read_link(path);
+        if link.is_some() && self.is_too_young(path) {
+            return None;
         }
         if self.known.len() == MAX_CACHED {
             self.known.clear();
         }
-        self.known.entry(path.into()).or_insert(read_link(path)).clone()
+        self.known.extend(is_stable.then(|| (path.into(), link.clone())));
+        link
+    }
+
+    fn is_too_young(&self, link: &Path) -> bool {
+        // The kernel's own links date from when they were first looked at.
+        let since =
+            self.calls_since.filter(|_| !link.starts_with("/sys") && !link.starts_with("/proc"));
+        since.is_some_and(|since| {
+            let made = link.symlink_metadata().and_then(|it| it.modified());
+            made.is_ok_and(|made| (since..=SystemTime::now()).contains(&made))
+        })
     }
 
     /// Lets changes that others make to directories show.
@@ -103,20 +148,36 @@ impl Resolver {
 
     /// Takes in what an operation did to links. `link_text` is a new link's contents.
     pub(crate) fn note(&mut self, operation: &Operation, link_text: &[u8]) {
-        if operation.targets.is_empty() {
-            return;
+        if let Some(moved) = Move::of(operation) {
+            return self.note_move(&moved);
         }
-        let mut contents = operation.name().starts_with("symlink").then(|| link_text.to_vec());
         for (path, usage) in operation.paths().filter(|_| operation.succeeded()) {
-            if matches!(usage, Usage::Create | Usage::Remove | Usage::RenameFrom | Usage::RenameTo)
-            {
+            if matches!(usage, Usage::Create | Usage::Remove) {
+                let key = path.as_os_str().as_bytes();
                 self.known.remove(path.as_os_str());
-                let old = self.made.remove(path.as_os_str());
-                match usage {
-                    Usage::RenameFrom => contents = old,
-                    _ => self.made.extend(contents.take().map(|link| (path.into(), link))),
-                }
+                match operation.name().starts_with("symlink") {
+                    true => self.made.insert(key.to_vec(), link_text.to_vec()),
+                    false => self.made.remove(key),
+                };
             }
+        }
+    }
+
+    fn note_move(&mut self, moved: &Move) {
+        if !self.is_after_run {
+            self.forget_directories();
+        }
+        let mut links = Vec::new();
+        for top in [moved.from, moved.to].map(|path| path.as_os_str().as_bytes()) {
+            links.extend(self.made.remove_entry(top));
+            // `0` is the byte after `/`.
+            links.extend(
+                self.made.extract_if([top, b"/"].concat()..[top, b"0"].concat(), |_, _| true),
+            );
+        }
+        for (path, contents) in links {
+            let path = moved.apply(Path::new(OsStr::from_bytes(&path)));
+            self.made.extend(path.map(|path| (path.into_os_string().into_vec(), contents)));
         }
     }
 }

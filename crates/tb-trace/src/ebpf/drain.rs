@@ -5,10 +5,13 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::mpsc::SyncSender,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::{
+    sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
+    time::ClockId,
+};
 use tb_abi::maps::Progress;
 use tb_supervisor::{Child, Ending, Signals, Stop, proc};
 
@@ -25,7 +28,8 @@ const BATCH_BYTES: usize = 64 * 1024;
 pub(super) const MAX_BATCHES: usize = 16 * 1024;
 
 pub(super) enum Batch {
-    Records(Records),
+    /// With a time before they were made, by the clock that dates files.
+    Records(Records, SystemTime),
     Idle,
     /// It is time for a live sink to get the counts.
     Tick,
@@ -36,6 +40,8 @@ pub(super) enum Batch {
 pub(super) struct Subject<'a> {
     pub(super) child: Option<&'a Child>,
     pub(super) processes: Vec<OwnedFd>,
+    /// By [`file_clock`].
+    pub(super) began: SystemTime,
 }
 
 /// Records, each after its length.
@@ -65,6 +71,10 @@ impl Records {
     }
 }
 
+pub(super) fn file_clock() -> io::Result<SystemTime> {
+    Ok(SystemTime::UNIX_EPOCH + ClockId::CLOCK_REALTIME_COARSE.now()?.into())
+}
+
 pub(super) fn run(
     probes: &mut Probes,
     subject: &Subject,
@@ -90,6 +100,7 @@ pub(super) fn run(
 
     let (mut status, mut notice_due, mut ticked) = (None, None, Instant::now());
     let (mut unended, mut is_busy, mut times_asked) = (subject.processes.len(), false, 0);
+    let mut emptied = subject.began;
     loop {
         let mut running = subject.child.filter(|_| status.is_none());
         if let Some(child) = running.take_if(|_| unended == 0) {
@@ -108,10 +119,11 @@ pub(super) fn run(
         // Whatever this counts is in the ring by now.
         let progress = probes.progress();
         let was_busy = std::mem::take(&mut is_busy);
+        let since = std::mem::replace(&mut emptied, file_clock()?);
         while let Some(records) = Records::take_from(probes) {
             is_busy = true;
             let is_last = records.0.len() < BATCH_BYTES;
-            send(Batch::Records(records))?;
+            send(Batch::Records(records, since))?;
             if is_last {
                 break;
             }

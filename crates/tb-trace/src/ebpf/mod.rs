@@ -145,12 +145,16 @@ impl Recorder {
         }?;
         let exit = open_pidfd(child.task).map_err(io::Error::from)?;
         self.probes.enrol(exit.as_fd(), &Thread::zeroed()).map_err(io::Error::from)?;
+        let began = drain::file_clock()?;
         child.release()?;
         let mut tree = Tree::of_launch(sink);
         tree.sets_machinery_apart = matches!(stance, Stance::Watching(_));
         tree.began(launch.variables());
-        let ending =
-            self.follow(&Subject { child: Some(&child), processes: vec![exit] }, signals, tree)?;
+        let ending = self.follow(
+            &Subject { child: Some(&child), processes: vec![exit], began },
+            signals,
+            tree,
+        )?;
         child.check().map(|()| ending)
     }
 
@@ -161,10 +165,10 @@ impl Recorder {
         signals: &Signals,
         sink: &mut dyn Sink,
     ) -> Result<Ending, AttachError> {
-        let mut tree = Tree::new(sink);
+        let (mut tree, began) = (Tree::new(sink), drain::file_clock()?);
         let processes =
             attach::enrol_family(&self.probes, running::begin(task, &mut tree)?, &mut tree)?;
-        Ok(self.follow(&Subject { child: None, processes }, signals, tree)?)
+        Ok(self.follow(&Subject { child: None, processes, began }, signals, tree)?)
     }
 
     fn follow(
@@ -183,7 +187,8 @@ impl Recorder {
             let drain = scope.spawn(move || drain::run(probes, subject, signals, is_live, &sender));
             for batch in batches {
                 match batch {
-                    Batch::Records(records) => {
+                    Batch::Records(records, since) => {
+                        decoder.resolver.calls_since = Some(since);
                         records.iter().for_each(|record| decoder.decode(record))
                     }
                     Batch::Tick => decoder.report_counts(),

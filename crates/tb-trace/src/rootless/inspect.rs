@@ -20,6 +20,7 @@ fn read(call: &Call, pids: [u32; 2], resolver: &mut Resolver) -> Reading {
         process: &mut process,
         sockets: &mut sockets,
         closing: &[],
+        epoch: 0,
         was_refused: false,
     };
     arguments::read(call.syscall, &mut live, resolver)

@@ -10,7 +10,7 @@ use tb_supervisor::{Call, Task, proc};
 use super::sockets::Sockets;
 use crate::{
     arguments::{Arguments, role_given_by},
-    process::{Link, Process},
+    process::{Link, Process, Slot},
     running::linked_file,
 };
 
@@ -35,6 +35,8 @@ pub(super) struct Live<'a> {
     pub(super) process: &'a mut Process,
     pub(super) sockets: &'a mut Sockets,
     pub(super) closing: &'a [Closing],
+    /// What was looked up in another epoch may have changed since.
+    pub(super) epoch: u64,
     /// Set when the kernel refuses tb a look at the process.
     pub(super) was_refused: bool,
 }
@@ -83,7 +85,7 @@ impl Live<'_> {
 
     pub(super) fn look_up(&mut self, descriptor: i32) -> Option<Descriptor> {
         let slot = self.process.descriptors.get(&descriptor).cloned().unwrap_or_default();
-        if let Some(object) = slot.object {
+        if let Some(object) = slot.object.filter(|_| slot.epoch == self.epoch) {
             return Some(Descriptor { stream: slot.stream, object });
         }
         let object = match self.link(descriptor)? {
@@ -97,7 +99,9 @@ impl Live<'_> {
             it.process == self.process.pids[1] && it.numbers.contains(&(descriptor as u32))
         };
         if !may_change && !self.closing.iter().any(closes) {
-            self.process.descriptors.entry(descriptor).or_default().object = Some(object.clone());
+            let known =
+                Slot { stream: slot.stream, object: Some(object.clone()), epoch: self.epoch };
+            self.process.descriptors.insert(descriptor, known);
         }
         Some(Descriptor { stream: slot.stream, object })
     }
@@ -182,6 +186,9 @@ impl Arguments for Live<'_> {
     }
 
     fn start(&mut self, is_absolute: bool) -> Option<PathBuf> {
+        if std::mem::replace(&mut self.process.epoch, self.epoch) != self.epoch {
+            (self.process.cwd, self.process.root) = (None, None);
+        }
         let (known, name) =
             if is_absolute { (&self.process.root, "root") } else { (&self.process.cwd, "cwd") };
         if known.is_none() {

@@ -34,7 +34,7 @@ use super::{
 use crate::{
     Sink, Stance,
     arguments::{self, Naming, Reading},
-    process::{Link, Process, socket},
+    process::{Link, Process, changes_sharing, socket},
     resolve::Resolver,
     running,
     tree::Tree,
@@ -71,6 +71,10 @@ pub struct Recorder<'a, 's> {
     sockets: Sockets,
     tasks: HashMap<Task, State>,
     closing: Vec<Closing>,
+    /// It moves on when any process's directories or open files may have other names.
+    epoch: u64,
+    /// Some tasks do not share what a process's threads usually do, so each call has its own epoch.
+    is_sharing_odd: bool,
     estranging: HashSet<&'static str>,
     allowances: Allowances,
     /// `None` where tb did not launch the program, or something else answers its calls.
@@ -130,9 +134,21 @@ fn conflict(call: &Call) -> Option<Gap> {
 
 impl<'a, 's> Recorder<'a, 's> {
     pub(super) fn new(tree: Tree<'a>, stance: Option<Stance<'s>>) -> Self {
-        let (resolver, sockets, tasks, closing, allowances) = <_>::default();
+        let (resolver, sockets, tasks, closing, epoch, is_sharing_odd, allowances) = <_>::default();
         let (estranging, routes) = (estranging_calls().collect(), verdicts(true));
-        Self { tree, resolver, sockets, tasks, closing, estranging, allowances, stance, routes }
+        Self {
+            tree,
+            resolver,
+            sockets,
+            tasks,
+            closing,
+            epoch,
+            is_sharing_odd,
+            estranging,
+            allowances,
+            stance,
+            routes,
+        }
     }
 
     pub fn of_launch(launch: &Launch, stance: Option<Stance<'s>>, sink: &'a mut dyn Sink) -> Self {
@@ -181,6 +197,7 @@ impl<'a, 's> Recorder<'a, 's> {
             process,
             sockets: &mut self.sockets,
             closing: &self.closing,
+            epoch: self.epoch,
             was_refused: false,
         };
         let result = use_it(&mut live, &mut self.resolver);
@@ -193,6 +210,7 @@ impl<'a, 's> Recorder<'a, 's> {
     /// Reads a call that is about to run.
     fn begin(&mut self, call: &Call) -> Option<(Reading, Phase)> {
         self.settle(call.task);
+        self.epoch += u64::from(self.is_sharing_odd);
         conflict(call).into_iter().for_each(|gap| self.tree.gap(gap));
         let Some((reading, naming)) = self.with_arguments(call, |live, resolver| {
             let reading = arguments::read(call.syscall, live, resolver);
@@ -208,6 +226,9 @@ impl<'a, 's> Recorder<'a, 's> {
             }
             naming => naming.into_iter().for_each(|naming| self.tree.named(call.task, naming)),
         }
+        // Those of close_range are its third argument, and no policy depends on them.
+        let flags = reading.operation.value(Field::Flags).unwrap_or(call.arguments[2] as u32);
+        self.is_sharing_odd |= changes_sharing(call.syscall.native_name(), flags);
         let state = self.tasks.get_mut(&call.task)?;
         if Signature::of(call.syscall).effect == effect::SPAWN {
             state.makes_namespace =
@@ -298,9 +319,10 @@ impl<'a, 's> Recorder<'a, 's> {
         {
             state.is_estranged = true;
         }
+        let moves = Signature::of(call.syscall).effect == effect::RENAME || name == "pivot_root";
+        self.epoch += u64::from(moves);
         self.with_arguments(call, |live, resolver| match name {
-            "chdir" | "fchdir" | "chroot" | "pivot_root" | "setns" | "rename" | "renameat"
-            | "renameat2" => {
+            "chdir" | "fchdir" | "chroot" | "setns" => {
                 (live.process.cwd, live.process.root) = (None, None);
             }
             "recvmsg" => *reading = arguments::read(call.syscall, live, resolver),

@@ -155,7 +155,7 @@ impl<'a> Assembler<'a> {
     fn continue_open(&mut self, task: Task, begun: Begun, text: &[u8]) {
         match line::tail(text) {
             Tail::Open => self.open = Some((task, begun)),
-            Tail::Unfinished(_) => drop(self.unfinished.insert(task, begun)),
+            Tail::Unfinished(_) => self.suspend(task, begun),
             Tail::Returned(rest, result) => self.finish_call(
                 task,
                 begun.call,
@@ -254,17 +254,19 @@ impl<'a> Assembler<'a> {
             Tail::Returned(arguments, result) => {
                 self.finish_call(task, call, arguments, result, line)
             }
-            Tail::Unfinished(arguments) => {
-                self.abandon(task);
-                self.replay.blocks(task, arguments);
-                self.unfinished.insert(task, begun(arguments));
-            }
+            Tail::Unfinished(arguments) => self.suspend(task, begun(arguments)),
             Tail::Open if self.file.is_pure => {
                 self.could_not_read(line);
                 self.finish_call(task, call, text, b"?", line);
             }
             Tail::Open => self.open = Some((task, begun(text))),
         }
+    }
+
+    fn suspend(&mut self, task: Task, begun: Begun) {
+        self.abandon(task);
+        self.replay.blocks(task, &begun.text);
+        self.unfinished.insert(task, begun);
     }
 
     /// A new thread's exec can end its parent in the very call that started it.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use foldhash::HashMap;
 use tb_abi::spec::effect;
 use tb_policy::{
-    Syscall,
+    Gap, Syscall,
     event::{Descriptor, Object, Role, Socket},
 };
 use tb_supervisor::Task;
@@ -24,8 +24,8 @@ pub(super) struct Logged<'a> {
     /// Sockets by inode, for logs whose order does not show which descriptor is which.
     pub(super) sockets: &'a HashMap<u64, Socket>,
     pub(super) blocked_on: Option<(i32, Slot)>,
-    /// Set when the log does not say what kind a socket is.
-    pub(super) has_unknown_socket: bool,
+    /// Set when the log does not say what a descriptor is, and the policy would depend on that.
+    pub(super) gap: Option<Gap>,
 }
 
 impl<'a> Logged<'a> {
@@ -52,6 +52,7 @@ impl<'a> Logged<'a> {
     fn look_up(&mut self, text: &[u8]) -> Option<Descriptor> {
         let (number, link) = values::descriptor(text).filter(|(number, _)| *number >= 0)?;
         let annotated = link.and_then(|link| self.annotated(link));
+        let (name, is_partial) = (self.call.native_name(), self.process.is_partial);
         let slot = self.process.descriptors.entry(number).or_default();
         if let (Some(Object::Socket(socket)), Some(role)) =
             (&mut slot.object, role_given_by(self.call))
@@ -76,11 +77,17 @@ impl<'a> Logged<'a> {
                 Object::Socket(socket(libc::AF_UNIX as u32, libc::SOCK_STREAM as u32))
             }
             (None, _, link) => {
-                self.has_unknown_socket |=
-                    link.is_some() || SOCKET_CALLS.contains(&self.call.native_name());
+                if link.is_some() {
+                    self.gap = Some(Gap::UnknownSocket);
+                } else if is_partial && slot.stream.is_none() && name != "close" {
+                    self.gap = Some(Gap::UnknownSharing);
+                }
                 anonymous(b"inherited")
             }
         };
+        if SOCKET_CALLS.contains(&name) && !matches!(object, Object::Socket(_)) {
+            self.gap = Some(Gap::UnknownSocket);
+        }
         Some(Descriptor { stream: slot.stream, object })
     }
 
@@ -95,7 +102,8 @@ impl<'a> Logged<'a> {
     }
 }
 
-const SOCKET_CALLS: &[&str] = &["accept", "accept4", "recvfrom", "recvmsg", "sendmsg", "sendto"];
+const SOCKET_CALLS: &[&str] =
+    &["accept", "accept4", "bind", "connect", "listen", "recvfrom", "recvmsg", "sendmsg", "sendto"];
 
 impl Arguments for Logged<'_> {
     fn number(&mut self, index: u8) -> Option<u32> {

@@ -108,7 +108,11 @@ impl Survey {
             b"accept",
             b"accept4",
         ];
-        let Body::Call(name, rest) = line::body(text) else { return None };
+        let (name, rest) = match line::body(text) {
+            Body::Call(name, rest) => (name, rest),
+            Body::Superseded(former) => return self.children.insert(former).then_some(()),
+            _ => return None,
+        };
         let Tail::Returned(arguments, result) =
             WANTED.contains(&name).then(|| line::tail(rest.trim_ascii_end()))?
         else {
@@ -154,7 +158,7 @@ pub fn read_split<R: BufRead>(
         let listener = survey.sockets.get(&listener).map(|listener| listener.used_as(Role::Server));
         survey.sockets.extend(listener.map(|listener| (accepted, listener)));
     }
-    replay.sockets = survey.sockets;
+    (replay.sockets, replay.is_split) = (survey.sockets, true);
 
     let mut assembler = Assembler::new(replay);
     while let Some(task) = queue.pop() {
@@ -165,6 +169,10 @@ pub fn read_split<R: BufRead>(
             if let Body::Superseded(former) = line::body(line)
                 && let Some(name) = names.remove(&former)
             {
+                // It can end its parent in the very call that started it.
+                if !assembler.replay.knows(former) {
+                    assembler.replay.spawned(task, former, true);
+                }
                 let outer = assembler.begin_file(name, Some(former));
                 // What cannot be read shows as a gap.
                 let _ = open(former).map(|file| each_line(file, |line| assembler.take_line(line)));

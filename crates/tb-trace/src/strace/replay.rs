@@ -1,7 +1,7 @@
 //! Follows a log's whole calls, to know each task's program, directory and descriptors.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -25,8 +25,8 @@ use super::{
 use crate::{
     arguments::{self, Arguments, Reading},
     executable::{self, Kind},
-    process::{Process, Slot, anonymous},
-    resolve::Resolver,
+    process::{Process, Slot, anonymous, changes_sharing},
+    resolve::{Move, Resolver},
     tree::Tree,
 };
 
@@ -48,10 +48,24 @@ const ANONYMOUS: &[(&str, &str)] = &[
 
 struct State {
     process: Rc<RefCell<Process>>,
+    /// Its process has called `exit_group`. With -qq, nothing else says that the threads are gone.
+    has_exited: Rc<Cell<bool>>,
     stage: Stage,
     has_called: bool,
     /// The descriptor that its unfinished call is on, as it was when the call began.
     blocked_on: Option<(i32, Slot)>,
+}
+
+impl State {
+    fn new(process: Rc<RefCell<Process>>, has_exited: Rc<Cell<bool>>) -> Self {
+        Self { process, has_exited, stage: Stage::Program, has_called: false, blocked_on: None }
+    }
+
+    /// A copy of its process, after which neither sees what is done to the other.
+    fn part(&self) -> Rc<RefCell<Process>> {
+        self.process.borrow_mut().is_partial = true;
+        Rc::new(RefCell::clone(&self.process))
+    }
 }
 
 /// What a log must show if it holds every call.
@@ -68,6 +82,8 @@ pub(super) struct Replay<'a> {
     pub(super) sockets: HashMap<u64, Socket>,
     /// Tasks that were started since the caller last emptied this.
     pub(super) newborn: Vec<Task>,
+    /// The log is that of `-ff`, so the calls of different tasks are in no order.
+    pub(super) is_split: bool,
     variables: Variables,
     resolver: Resolver,
     tasks: HashMap<Task, State>,
@@ -83,7 +99,17 @@ impl<'a> Replay<'a> {
     pub(super) fn new(tree: Tree<'a>, variables: Variables) -> Self {
         let (sockets, newborn, tasks, programs, signs) = <_>::default();
         let resolver = Resolver::after_run();
-        Self { tree, sockets, newborn, variables, resolver, tasks, programs, signs }
+        Self {
+            tree,
+            sockets,
+            newborn,
+            is_split: false,
+            variables,
+            resolver,
+            tasks,
+            programs,
+            signs,
+        }
     }
 
     pub(super) fn knows(&self, task: Task) -> bool {
@@ -117,15 +143,7 @@ impl<'a> Replay<'a> {
             Process { pids: [task; 2], cwd, root: Some("/".into()), ..Process::default() };
         process.start_program();
         self.tree.sink.event(Event::Began(self.variables.clone()));
-        self.tasks.insert(
-            task,
-            State {
-                process: Rc::new(process.into()),
-                stage: Stage::Program,
-                has_called: false,
-                blocked_on: None,
-            },
-        );
+        self.tasks.insert(task, State::new(Rc::new(process.into()), Rc::default()));
     }
 
     /// Gives a task the id that it turns out to have.
@@ -160,9 +178,9 @@ impl<'a> Replay<'a> {
         let file = operation.files().next()?;
         let (program, loader) = self.program(file);
         let state = self.tasks.get_mut(&task)?;
-        let mut process = state.process.borrow().clone();
+        let mut process = Process { is_partial: false, ..state.process.borrow().clone() };
         process.start_program();
-        state.process = Rc::new(process.into());
+        (state.process, state.has_exited) = (Rc::new(process.into()), Rc::default());
         state.stage = if loader == Some(None) { Stage::Program } else { Stage::Mapping };
         self.signs.needs_loader |= matches!(loader, Some(Some(_)));
         let script = (file != program).then(|| file.to_owned());
@@ -175,18 +193,35 @@ impl<'a> Replay<'a> {
         None
     }
 
-    fn spawned(&mut self, parent: Task, task: Task, flags: u32) -> Option<()> {
-        let is_thread = flags & libc::CLONE_THREAD as u32 != 0;
-        let parents = &self.tasks.get(&parent)?.process;
-        let copy = || Rc::new(Process { pids: [task; 2], ..parents.borrow().clone() }.into());
-        let process = if is_thread { parents.clone() } else { copy() };
-        self.tasks.insert(
-            task,
-            State { process, stage: Stage::Program, has_called: false, blocked_on: None },
-        );
+    pub(super) fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) -> Option<()> {
+        let parents = self.tasks.get(&parent)?;
+        let state = match (is_thread, self.is_split) {
+            (true, false) => State::new(parents.process.clone(), parents.has_exited.clone()),
+            (true, true) => State::new(parents.part(), parents.has_exited.clone()),
+            (false, _) => {
+                let copy = Process {
+                    pids: [task; 2],
+                    is_partial: false,
+                    ..parents.process.borrow().clone()
+                };
+                State::new(Rc::new(copy.into()), Rc::default())
+            }
+        };
+        self.tasks.insert(task, state);
         self.tree.spawned(parent, task, if is_thread { Origin::Thread } else { Origin::Fork });
         self.newborn.push(task);
         None
+    }
+
+    /// Follows a rename in each process of which it is known that it came before what is left to read.
+    fn follow_move(&mut self, task: Task, moved: &Move) {
+        let mut followed = foldhash::HashSet::default();
+        let tasks = self.tasks.iter().filter(|(other, _)| !self.is_split || **other == task);
+        for (_, State { process, .. }) in
+            tasks.filter(|(_, it)| followed.insert(Rc::as_ptr(&it.process)))
+        {
+            process.borrow_mut().follow_move(moved);
+        }
     }
 
     /// Notes a call that others overtake, since they may replace its descriptor.
@@ -220,6 +255,12 @@ impl<'a> Replay<'a> {
         let phase = if state.stage.advance(name, text) { Phase::Loader } else { Phase::Program };
 
         let (outcome, returned) = values::result(result);
+        if outcome == Outcome::Succeeded
+            && unshares(name, text)
+            && Rc::strong_count(&state.process) > 1
+        {
+            state.process = state.part();
+        }
         let mut process = state.process.borrow_mut();
         if let Some((_, Some(cwd))) =
             text.starts_with(b"AT_FDCWD<").then(|| values::descriptor(text)).flatten()
@@ -234,19 +275,43 @@ impl<'a> Replay<'a> {
             process: &mut process,
             sockets: &self.sockets,
             blocked_on: state.blocked_on.take(),
-            has_unknown_socket: false,
+            gap: None,
         };
         let mut reading = arguments::read(call, &mut logged, &mut self.resolver);
         reading.operation.outcome = outcome;
         let naming = arguments::naming(&reading.operation, &mut logged);
-        if outcome == Outcome::Succeeded {
+        let has_succeeded = outcome == Outcome::Succeeded;
+        if has_succeeded {
             follow(&mut logged, &mut reading, returned, result);
-            if logged.has_unknown_socket {
-                self.tree.gap(Gap::UnknownSocket);
-            }
+        }
+        // A connection that is refused, or only begun, is in the policy too.
+        let counts = || {
+            name == "connect"
+                && ![libc::EBADF, libc::ENOTSOCK]
+                    .map(|it| Outcome::Failed(it as u16))
+                    .contains(&outcome)
+        };
+        logged
+            .gap
+            .take()
+            .filter(|_| has_succeeded || counts())
+            .into_iter()
+            .for_each(|gap| self.tree.gap(gap));
+        if has_succeeded
+            && self.is_split
+            && process.is_partial
+            && matches!(name, "chdir" | "fchdir" | "chroot")
+        {
+            self.tree.gap(Gap::UnknownSharing);
         }
         let pids = process.pids;
         drop(process);
+        state.has_exited.set(state.has_exited.get() || name == "exit_group");
+        if let Some(moved) =
+            (effect == effect::RENAME).then(|| Move::of(&reading.operation)).flatten()
+        {
+            self.follow_move(task, &moved);
+        }
 
         // A failed call needs its flags too, but strace may not have got as far as its other arguments.
         let lacks_flags = reading.opens() && outcome != Outcome::Unknown && !reading.has_values;
@@ -256,16 +321,13 @@ impl<'a> Replay<'a> {
         match (effect, outcome) {
             (effect::EXEC, Outcome::Succeeded) => drop(self.executed(task, &reading.operation)),
             (effect::SPAWN, Outcome::Succeeded) if returned != 0 => {
-                self.spawned(task, returned, reading.operation.value(Field::Flags).unwrap_or(0));
+                let flags = reading.operation.value(Field::Flags).unwrap_or(0);
+                self.spawned(task, returned, flags & libc::CLONE_THREAD as u32 != 0);
                 self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver);
             }
             _ => self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver),
         }
         naming.into_iter().for_each(|naming| self.tree.named(task, naming));
-        if name == "exit_group" {
-            // With -qq, nothing else says that the other threads are gone.
-            self.tasks.entry(task).and_modify(|state| state.process.borrow_mut().has_exited = true);
-        }
         if is_unreadable { Err(Unreadable) } else { Ok(()) }
     }
 
@@ -275,7 +337,7 @@ impl<'a> Replay<'a> {
             self.tree.gap(Gap::FilteredLog);
         }
         for state in self.tasks.values() {
-            match (state.has_called, state.process.borrow().has_exited) {
+            match (state.has_called, state.has_exited.get()) {
                 (false, false) => self.tree.gap(Gap::MissingTasks),
                 (true, false) if !self.programs.is_empty() => self.tree.gap(Gap::CutShort),
                 _ => {}
@@ -283,6 +345,14 @@ impl<'a> Replay<'a> {
         }
         self.tree.finish();
     }
+}
+
+fn unshares(name: &str, text: &[u8]) -> bool {
+    let flags = match name {
+        "unshare" | "close_range" => values::items(text).last().and_then(values::number),
+        _ => None,
+    };
+    flags.is_some_and(|flags| changes_sharing(name, flags))
 }
 
 /// Follows what a successful call did to its process.
@@ -326,7 +396,7 @@ fn follow(logged: &mut Logged, reading: &mut Reading, returned: u32, result: &[u
         logged
             .process
             .descriptors
-            .insert(descriptor, Slot { stream: None, object: object.clone() });
+            .insert(descriptor, Slot { object: object.clone(), ..Slot::default() });
     }
     None
 }
