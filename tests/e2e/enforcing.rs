@@ -114,9 +114,7 @@ fn each_mechanism_enforces_its_own_part() {
 
 #[test]
 fn only_the_learned_port_can_be_bound() {
-    let [learned_port, other] = [(); 2]
-        .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
-        .map(|held| held.local_addr().unwrap().port().to_string());
+    let [learned_port, other] = [(); 2].map(|()| crate::real_programs::free_port().to_string());
     let scratch = learned(&["bind", &learned_port]);
     enforce(&scratch, &[], &["bind", &learned_port]).expect(0);
     enforce(&scratch, &[], &["bind", &other]).expect(EACCES);

@@ -80,7 +80,7 @@ fn what_is_denied_is_not_exported() {
 fn runc_enforces_the_oci_profile() {
     let scratch = Scratch::new();
     scratch.write("out/result", "");
-    fs::copy(fixture("variant-static"), scratch.path("variant")).unwrap();
+    succeed(&mut scratch.command(&["cp", &fixture("variant-static"), "variant"]));
     scratch.learn(&["./variant"]);
     let profile: serde_json::Value =
         serde_json::from_str(&export(&scratch, &["oci"], "profile.json")).unwrap();

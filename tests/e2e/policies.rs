@@ -61,7 +61,7 @@ fn a_policy_is_the_same_from_another_directory() {
 #[test]
 fn the_summary_and_each_view_read_well() {
     let scratch = Scratch::new();
-    std::fs::copy(fixture("threads"), scratch.path("app")).unwrap();
+    succeed(&mut scratch.command(&["cp", &fixture("threads"), "app"]));
     let summary = scratch.tb(&["learn", "--", "./app"]).expect(0).stderr;
     // How many calls a thread makes depends on timing and on libc.
     let words = |line: &str| {

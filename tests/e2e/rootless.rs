@@ -73,7 +73,7 @@ fn no_filtered_child_outlives_tb() {
 
 #[test]
 fn a_stopped_child_stays_stopped_until_it_is_continued() {
-    let script = "(sleep 0.2; : > woke) & kill -STOP $!; sleep 0.6; test ! -e woke && kill -CONT $! && wait && test -e woke";
+    let script = "(until test -e go; do sleep 0.01; done; : > woke) & kill -STOP $!; : > go; sleep 0.6; test ! -e woke && kill -CONT $! && wait && test -e woke";
     assert!(Scratch::rootless().learn(&["sh", "-c", script]).complete);
 }
 

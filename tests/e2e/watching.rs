@@ -296,11 +296,10 @@ fn questions_are_answered_on_the_screen() {
     pty.shows(&["exited with status 1"]);
     pty.shows(&["path", "$CWD/once"]);
     pty.press("4");
-    let screen = pty.shows(&["never: No such file"]);
-    assert!(
-        screen.contains("<data/two>") && screen.contains("<once>") && !screen.contains("$CWD/data"),
-        "{screen}"
-    );
+    wait_until("the program's pane is drawn whole", || {
+        let screen = pty.shows(&["never: No such file"]);
+        screen.contains("<data/two>") && screen.contains("<once>") && !screen.contains("$CWD/data")
+    });
     pty.press("q");
     assert_eq!(pty.finish(), 1);
     scratch.tb(&["run", "--", "cat", "data/two"]).expect(0);
