@@ -77,7 +77,10 @@ checked_once! {
             return None;
         }
 
-        scratch.mix(shared()?.link_changes.into());
+        // Programs look at paths too often for each look to be new again.
+        if spec.kind != operand::INSPECTED && scratch.succeeded() {
+            scratch.mix(shared()?.link_changes.into());
+        }
         let seen_by_hook = opaque(&thread.directories[index as usize % 2]);
         if seen_by_hook.mount != 0 {
             note_path(scratch, target, length, seen_by_hook);
@@ -103,7 +106,9 @@ fn note_operand<const ASLEEP: bool>(scratch: &mut Scratch, thread: &mut Thread, 
             note_descriptor(scratch, thread, index * 2, first as u32);
         }
         _ if ASLEEP => {}
-        operand::PATH | operand::OPENED => note_path_operand(scratch, thread, index),
+        operand::PATH | operand::INSPECTED | operand::OPENED => {
+            note_path_operand(scratch, thread, index)
+        }
         operand::ADDRESS => note_address(scratch, first, second as u32, 0),
         operand::DESTINATION => note_address(scratch, first, second as u32, IS_DESTINATION),
         operand::MESSAGE => {

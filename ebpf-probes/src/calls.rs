@@ -13,7 +13,7 @@ use crate::{
     arguments::note_arguments,
     descriptor::{follow_streams, note_descriptor},
     exec::leave_loader_if_entered,
-    kernel::{Registers, Step, Typed, add, read_user, repeat},
+    kernel::{Registers, Step, Typed, add, opaque, read_user, repeat},
     lifecycle::{current, declared},
     maps::{self, Probe, index_of, recorded},
     report::report,
@@ -25,6 +25,7 @@ const MAX_ERRNO: i64 = 4095;
 const ENOSYS: i64 = 38;
 const SIGSYS_BIT: u64 = 1 << 30;
 const TASK_INTERRUPTIBLE: u32 = 1;
+const RENAMES_AFTER_LINK: u32 = 16;
 const MMSGHDR_SIZE: u64 = 64;
 /// The most turns that the kernel lets a loop take; no process may have as many descriptors open.
 const MAX_ITEMS: u64 = 1 << 23;
@@ -111,10 +112,12 @@ checked_once! {
 checked_once! {
     fn report_link_change(scratch, &mut thread) {
         report_item(scratch, thread);
-        let changes = &mut maps::shared()?.link_changes;
-        if scratch.spec.effect == effect::SYMLINK || *changes != 0 {
-            add(changes, 1);
-        }
+        let shared = maps::shared()?;
+        shared.renames_to_count = match scratch.spec.effect {
+            effect::SYMLINK => RENAMES_AFTER_LINK,
+            _ => opaque(&shared.renames_to_count).checked_sub(1)?,
+        };
+        add(&mut shared.link_changes, 1);
     }
 }
 
@@ -189,7 +192,7 @@ fn thread_sleeps(task: Typed) -> Option<()> {
     let number = registers.unfinished_call()?;
     thread.is_blocked = 1;
     let spec = maps::spec(number)?;
-    if matches!(spec.operands[0].kind, operand::PATH | operand::OPENED) {
+    if matches!(spec.operands[0].kind, operand::PATH | operand::INSPECTED | operand::OPENED) {
         // What it needs depends on its path and its outcome.
         maps::shared()?.progress.called[index_of(number)] = 1;
         return None;

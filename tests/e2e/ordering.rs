@@ -46,6 +46,7 @@ const MOVES: &[(&str, &str)] = &[
     ("repointed", "b/*: create remove, c/*: remove, links/*: stat create remove"),
     ("link_moved_away", "a/*: stat write create remove, b/f: read"),
     ("link_made_later", "old: write create remove"),
+    ("link_with_two_names", "b/*: remove, links/*: stat create"),
     ("own_directory", "b: stat, b/f: read, old: write"),
     ("own_descriptors", "old: read, bind udp 127.0.0.1:0"),
     ("leaves_later", "b: stat, old: write"),
@@ -100,6 +101,10 @@ fn split_logs_that_cannot_be_put_in_order_are_incomplete() {
         "leaves_later",
     ]));
     scratch.tb(&["learn", "--from", "log"]).expect(125).says("which directory or descriptor");
+
+    // Its main thread changes directory and comes back, while no other names a path.
+    succeed(&mut scratch.command(&["strace", "-ff", "-y", "-o", "jvm", "java", "-version"]));
+    scratch.tb(&["learn", "--from", "jvm"]).expect(0);
 
     scratch.write(
         "handed.1",
@@ -171,4 +176,18 @@ fn a_thread_that_dies_in_a_call_is_no_violator() {
     assert!(!scratch.learn(&[&hasty, "waits", "30"]).launched().syscalls.contains("tgkill"));
     let ran = scratch.tb(&["run", "--", &hasty, "signals", "1000"]).expect(0);
     assert_eq!(ran.stderr, "");
+}
+
+#[test]
+fn a_child_whose_parent_dies_in_fork_is_recorded_and_held() {
+    let (scratch, hasty) = (Scratch::rootless(), fixture("hasty"));
+    let delays = || (0..20).map(|step| (3000 + 100 * step).to_string());
+    for delay in delays() {
+        scratch.try_learn(&["--", &hasty, "forks", &delay]).expect(0);
+    }
+    for delay in delays() {
+        let ran = scratch.tb(&["run", "--as", "threadbox", "--", &hasty, "forks-late", &delay]);
+        assert!(ran.code == 0 || ran.stderr.contains("called mkdir"), "{}", ran.stderr);
+        assert!(!scratch.path("late").exists());
+    }
 }

@@ -96,15 +96,17 @@ pub struct Shared {
     pub progress: Progress,
     /// The dentry of tb's own root directory, at which paths start in any mount namespace.
     pub root: u64,
-    /// How often the tree has made a link, or may have moved one. A path is a repeat only while
-    /// this is the same.
+    /// How often the tree has made a link, or may have moved one. A change to a file by its path is a
+    /// repeat only while this is the same.
     pub link_changes: u32,
+    /// How many more renames count, as they may put the latest link in its place.
+    pub renames_to_count: u32,
     /// The depth of tb's own pid namespace.
     pub pid_level: u32,
     /// The ring's backlog, in bytes, at which user space is woken.
     pub wake_at: u32,
     /// By [`Named`].
-    pub numbers: [u32; 25],
+    pub numbers: [u32; 24],
     pub specs: [Spec; CALL_INDEXES],
 }
 

@@ -68,6 +68,8 @@ pub mod operand {
     pub const MESSAGE: u8 = 6;
     /// `mmap`'s descriptor, and the flags that say whether it counts.
     pub const MAPPED: u8 = 7;
+    /// As [`PATH`], for a call that only looks at the file.
+    pub const INSPECTED: u8 = 8;
 }
 
 /// What else the recorder must do about a call.

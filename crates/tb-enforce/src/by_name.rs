@@ -28,6 +28,7 @@ pub(crate) struct ByName<'a> {
     /// For threads that declare promises of their own, which hold as well.
     referee: Referee,
     tasks: HashMap<Task, State>,
+    has_launched: bool,
 }
 
 fn union<'a>(threads: impl Iterator<Item = &'a Thread>) -> Promises {
@@ -35,6 +36,10 @@ fn union<'a>(threads: impl Iterator<Item = &'a Thread>) -> Promises {
 }
 
 impl State {
+    fn new(program: PathPattern, name: Vec<u8>, is_first: bool) -> Self {
+        Self { program, name, bound: Vec::new(), is_first, loader: None }
+    }
+
     /// A later name can only take promises away.
     fn named(&mut self, name: Vec<u8>, program: Option<&Program>) {
         let row = thread_row(Some(&name), self.is_first, false);
@@ -55,12 +60,24 @@ impl State {
 
 impl<'a> ByName<'a> {
     pub(crate) fn new(sandbox: &'a Sandbox) -> Self {
-        Self { sandbox, referee: Referee::new(answer::TB), tasks: HashMap::default() }
+        Self {
+            sandbox,
+            referee: Referee::new(answer::TB),
+            tasks: HashMap::default(),
+            has_launched: false,
+        }
     }
 
     fn by_name(&mut self, call: &Call) -> Result<Verdict, Violation> {
         // Before its exec, the first task is still tb's.
-        let Some(state) = self.tasks.get_mut(&call.task) else { return Ok(Verdict::Continue) };
+        if !self.has_launched {
+            return Ok(Verdict::Continue);
+        }
+        // One whose parent was never heard of goes by its executable.
+        let state = self.tasks.entry(call.task).or_insert_with(|| {
+            let executable = tb_trace::executable_of(call.task).unwrap_or_default();
+            State::new(self.sandbox.program_name(&executable), proc::name(call.task), true)
+        });
         let program = self.sandbox.policy.programs.get(&state.program);
         // Another thread may have named it.
         let name = proc::name(call.task);
@@ -119,18 +136,12 @@ impl<'a> ByName<'a> {
     pub(crate) fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) {
         // What it inherits is the name that its parent had, whatever it has been given since.
         let Some(State { program, name, .. }) = self.tasks.get(&parent) else { return };
-        let state = State {
-            program: program.clone(),
-            name: name.clone(),
-            bound: Vec::new(),
-            is_first: !is_thread,
-            loader: None,
-        };
-        self.tasks.insert(task, state);
+        self.tasks.insert(task, State::new(program.clone(), name.clone(), !is_thread));
     }
 
     pub(crate) fn executed(&mut self, task: Task, former: Task, entry: Entry) {
-        let is_launched = self.tasks.remove(&former).is_none();
+        self.tasks.remove(&former);
+        let is_launched = !std::mem::replace(&mut self.has_launched, true);
         let executable = tb_trace::executable_of(task).unwrap_or_default();
         let (policy, own) =
             (self.sandbox.policy, self.sandbox.program_name(Path::new(&executable)));
@@ -139,10 +150,7 @@ impl<'a> ByName<'a> {
             policy.launched.first().filter(|_| is_launched && !policy.programs.contains_key(&own));
         let (program, loader) =
             (stand_in.cloned().unwrap_or(own), Loader::of(task, &executable, entry));
-        self.tasks.insert(
-            task,
-            State { program, name: proc::name(task), bound: Vec::new(), is_first: true, loader },
-        );
+        self.tasks.insert(task, State { loader, ..State::new(program, proc::name(task), true) });
     }
 
     pub(crate) fn exited(&mut self, task: Task) {

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use libc::{PTRACE_CONT, PTRACE_DETACH, PTRACE_INTERRUPT, PTRACE_LISTEN, PTRACE_SYSCALL};
+use tb_abi::spec::effect;
+use tb_policy::signature::Signature;
 
 use crate::{
     Call, Entry, Observer, Task,
@@ -23,6 +25,8 @@ struct State {
     /// It stops before and after every call, so the listener has nothing to add.
     is_stepped: bool,
     is_in_call: bool,
+    /// Its latest call starts a task, which it has not reported.
+    is_spawning: bool,
     /// The tracer asked it to stop, which may have cut a call short.
     is_interrupted: bool,
     /// The observer wants its registers.
@@ -35,6 +39,9 @@ pub(crate) struct Tracer {
     tasks: HashMap<Task, State>,
     /// New tasks that stay stopped until their parents say whose they are, with how and when they stopped.
     held: HashMap<Task, (i32, Instant)>,
+    /// Tasks that were killed while [`State::is_spawning`], and when. The observer is not told yet, as
+    /// each may turn out to have a child.
+    lost_parents: Vec<(Task, Instant)>,
     /// New tasks that ended, or were adopted, before their parents reported them.
     early: HashSet<Task>,
     pub(crate) has_listener: bool,
@@ -46,6 +53,10 @@ pub(crate) struct Tracer {
 pub(crate) enum Stopped {
     AndHandled,
     ByJobControl,
+}
+
+fn is_spawn(call: &Call) -> bool {
+    Signature::of(call.syscall).effect == effect::SPAWN
 }
 
 fn is_thread_of(process: Task, task: Task) -> bool {
@@ -92,6 +103,7 @@ impl Tracer {
     /// Notes a call that the listener is letting through, and says whether it is news to the observer.
     pub(crate) fn heard(&mut self, call: &Call) -> bool {
         self.tasks.get_mut(&call.task).is_none_or(|state| {
+            state.is_spawning = is_spawn(call);
             state.interruptions.letting_through(call, state.process);
             !state.is_stepped
         })
@@ -106,8 +118,11 @@ impl Tracer {
     }
 
     pub(crate) fn exited(&mut self, task: Task, observer: &mut dyn Observer) {
-        if self.tasks.remove(&task).is_some() {
-            observer.exited(task);
+        if let Some(state) = self.tasks.remove(&task) {
+            match state.is_spawning {
+                true => self.lost_parents.push((task, Instant::now())),
+                false => observer.exited(task),
+            }
         } else if self.held.remove(&task).is_some() || !self.tasks.is_empty() {
             self.early.insert(task);
         }
@@ -128,20 +143,30 @@ impl Tracer {
 
     /// Takes in the tasks whose parents will not report them.
     pub(crate) fn adopt_orphans(&mut self, observer: &mut dyn Observer) {
-        let overdue = self.held.iter().filter(|(_, (_, since))| since.elapsed() > PARENT_PATIENCE);
-        for task in overdue.map(|(&task, _)| task).collect::<Vec<_>>() {
-            self.adopt(task, observer);
+        let is_sure = !self.held.is_empty()
+            && !self.lost_parents.is_empty()
+            && !self.tasks.values().any(|state| state.is_spawning);
+        let orphans =
+            self.held.iter().filter(|(_, (_, since))| is_sure || since.elapsed() > PARENT_PATIENCE);
+        for task in orphans.map(|(&task, _)| task).collect::<Vec<_>>() {
+            let lost = self.lost_parents.pop().map(|(parent, _)| parent);
+            self.early.insert(task);
+            self.spawned(lost.unwrap_or_else(|| self.relative_of(task)), task, observer);
+            lost.into_iter().for_each(|parent| observer.exited(parent));
         }
+        let is_childless = |(_, since): &mut (_, Instant)| {
+            self.held.is_empty() && since.elapsed() > PARENT_PATIENCE
+        };
+        self.lost_parents.extract_if(.., is_childless).for_each(|(task, _)| observer.exited(task));
     }
 
-    fn adopt(&mut self, task: Task, observer: &mut dyn Observer) {
+    /// The best guess at whose a task is, where tb does not see the calls that start tasks.
+    fn relative_of(&self, task: Task) -> Task {
         let status = TaskStatus::of(task);
         let process =
             status.number("Tgid").filter(|&process| process != task).or(status.number("PPid"));
         let relative = self.tasks.get_key_value(&process.unwrap_or(0)).or(self.tasks.iter().next());
-        let parent = relative.map_or(task, |(&parent, _)| parent);
-        self.early.insert(task);
-        self.spawned(parent, task, observer);
+        relative.map_or(task, |(&parent, _)| parent)
     }
 
     fn executed(&mut self, task: Task, observer: &mut dyn Observer) -> Option<()> {
@@ -170,6 +195,7 @@ impl Tracer {
         let state = self.tasks.get_mut(&task)?;
         match tracee::call_stop(task)? {
             CallStop::Entry(call) => {
+                state.is_spawning = is_spawn(&call);
                 state.interruptions.entering(by_filter);
                 // A stepped task stops for the filter too.
                 if !std::mem::replace(&mut state.is_in_call, true) {
@@ -203,9 +229,10 @@ impl Tracer {
         let mut signal = 0;
         match (status >> 16, libc::WSTOPSIG(status)) {
             (libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE, _) => {
-                if let Some(child) =
-                    tracee::event_message(task).filter(|child| !self.early.remove(child))
-                {
+                // It may have been killed since it stopped.
+                let child = tracee::event_message(task);
+                self.tasks.entry(task).and_modify(|state| state.is_spawning = child.is_none());
+                if let Some(child) = child.filter(|child| !self.early.remove(child)) {
                     self.spawned(task, child, observer);
                 }
             }

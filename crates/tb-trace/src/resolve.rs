@@ -8,11 +8,13 @@ use std::{
     time::SystemTime,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tb_policy::{
     event::Operation,
     signature::{Field, Usage},
 };
+
+use crate::tree::hash;
 
 /// The kernel's own limit.
 const MAX_LINKS: u32 = 40;
@@ -23,12 +25,14 @@ const MAX_CACHED: usize = 1 << 14;
 #[derive(Default)]
 pub(crate) struct Resolver {
     made: BTreeMap<Vec<u8>, Vec<u8>>,
+    /// Hashes of their contents, by which they are known under other names too.
+    made_contents: HashSet<u64>,
     /// For each directory on a path so far: its contents, if it is a link.
     known: HashMap<OsString, Option<Vec<u8>>>,
     /// The run is long over, so the ends of paths are no more likely to change than directories.
     is_after_run: bool,
-    /// The calls being resolved came after this. A link that is younger, and is not in `made`, is
-    /// taken to have come after them.
+    /// The calls being resolved came after this. A link that is younger, and is not one that the tree
+    /// is known to have made, is taken to have come after them.
     pub(crate) calls_since: Option<SystemTime>,
 }
 
@@ -121,7 +125,7 @@ impl Resolver {
             return known.clone();
         }
         let link = read_link(path);
-        if link.is_some() && self.is_too_young(path) {
+        if link.as_ref().is_some_and(|contents| self.is_too_young(path, contents)) {
             return None;
         }
         if self.known.len() == MAX_CACHED {
@@ -131,13 +135,11 @@ impl Resolver {
         link
     }
 
-    fn is_too_young(&self, link: &Path) -> bool {
-        // The kernel's own links date from when they were first looked at.
-        let since =
-            self.calls_since.filter(|_| !link.starts_with("/sys") && !link.starts_with("/proc"));
-        since.is_some_and(|since| {
-            let made = link.symlink_metadata().and_then(|it| it.modified());
-            made.is_ok_and(|made| (since..=SystemTime::now()).contains(&made))
+    fn is_too_young(&self, link: &Path, contents: &[u8]) -> bool {
+        self.calls_since.is_some_and(|since| {
+            let born = link.symlink_metadata().and_then(|it| it.created());
+            born.is_ok_and(|born| (since..=SystemTime::now()).contains(&born))
+                && !self.made_contents.contains(&hash(contents))
         })
     }
 
@@ -156,7 +158,10 @@ impl Resolver {
                 let key = path.as_os_str().as_bytes();
                 self.known.remove(path.as_os_str());
                 match operation.name().starts_with("symlink") {
-                    true => self.made.insert(key.to_vec(), link_text.to_vec()),
+                    true => {
+                        self.made_contents.insert(hash(link_text));
+                        self.made.insert(key.to_vec(), link_text.to_vec())
+                    }
                     false => self.made.remove(key),
                 };
             }

@@ -49,12 +49,12 @@ fn operand_spec(source: Operand) -> OperandSpec {
     let (kind, first, second) = match source {
         Operand::Descriptor(argument) => (operand::DESCRIPTOR, argument, NO_ARGUMENT),
         Operand::Path { directory, path, usage, .. } => {
-            let opens = matches!(usage, Usage::Open | Usage::Overwrite);
-            (
-                if opens { operand::OPENED } else { operand::PATH },
-                directory.unwrap_or(NO_ARGUMENT),
-                path,
-            )
+            let kind = match usage {
+                Usage::Open | Usage::Overwrite => operand::OPENED,
+                Usage::Inspect => operand::INSPECTED,
+                _ => operand::PATH,
+            };
+            (kind, directory.unwrap_or(NO_ARGUMENT), path)
         }
         Operand::Address { pointer, length } => (operand::ADDRESS, pointer, length),
         Operand::Destination { pointer, length } => (operand::DESTINATION, pointer, length),

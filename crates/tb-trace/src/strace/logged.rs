@@ -26,6 +26,7 @@ pub(super) struct Logged<'a> {
     pub(super) blocked_on: Option<(i32, Slot)>,
     /// Set when the log does not say what a descriptor is, and the policy would depend on that.
     pub(super) gap: Option<Gap>,
+    pub(super) has_used_cwd: bool,
 }
 
 impl<'a> Logged<'a> {
@@ -184,6 +185,7 @@ impl Arguments for Logged<'_> {
     }
 
     fn start(&mut self, is_absolute: bool) -> Option<PathBuf> {
+        self.has_used_cwd |= !is_absolute;
         if is_absolute { self.process.root.clone() } else { self.process.cwd.clone() }
     }
 

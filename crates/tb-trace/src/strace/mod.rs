@@ -5,6 +5,7 @@ mod line;
 mod loader;
 mod logged;
 mod replay;
+mod task;
 mod values;
 
 use std::{

@@ -1,7 +1,7 @@
 //! Follows a log's whole calls, to know each task's program, directory and descriptors.
 
 use std::{
-    cell::{Cell, RefCell},
+    collections::BTreeSet,
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -20,6 +20,7 @@ use tb_supervisor::Task;
 use super::{
     loader::Stage,
     logged::Logged,
+    task::State,
     values::{self, members},
 };
 use crate::{
@@ -46,28 +47,6 @@ const ANONYMOUS: &[(&str, &str)] = &[
     ("timerfd_create", "timerfd"),
 ];
 
-struct State {
-    process: Rc<RefCell<Process>>,
-    /// Its process has called `exit_group`. With -qq, nothing else says that the threads are gone.
-    has_exited: Rc<Cell<bool>>,
-    stage: Stage,
-    has_called: bool,
-    /// The descriptor that its unfinished call is on, as it was when the call began.
-    blocked_on: Option<(i32, Slot)>,
-}
-
-impl State {
-    fn new(process: Rc<RefCell<Process>>, has_exited: Rc<Cell<bool>>) -> Self {
-        Self { process, has_exited, stage: Stage::Program, has_called: false, blocked_on: None }
-    }
-
-    /// A copy of its process, after which neither sees what is done to the other.
-    fn part(&self) -> Rc<RefCell<Process>> {
-        self.process.borrow_mut().is_partial = true;
-        Rc::new(RefCell::clone(&self.process))
-    }
-}
-
 /// What a log must show if it holds every call.
 #[derive(Default)]
 struct Signs {
@@ -87,6 +66,8 @@ pub(super) struct Replay<'a> {
     variables: Variables,
     resolver: Resolver,
     tasks: HashMap<Task, State>,
+    /// Those that may still be running. With -qq, the rest are never taken out of `tasks`.
+    unended: BTreeSet<Task>,
     /// For each file that was run: its executable, and that one's loader if it is known to be static or not.
     programs: HashMap<PathBuf, (PathBuf, Option<Option<PathBuf>>)>,
     signs: Signs,
@@ -97,7 +78,7 @@ pub(super) struct Unreadable;
 
 impl<'a> Replay<'a> {
     pub(super) fn new(tree: Tree<'a>, variables: Variables) -> Self {
-        let (sockets, newborn, tasks, programs, signs) = <_>::default();
+        let (sockets, newborn, tasks, unended, programs, signs) = <_>::default();
         let resolver = Resolver::after_run();
         Self {
             tree,
@@ -107,6 +88,7 @@ impl<'a> Replay<'a> {
             variables,
             resolver,
             tasks,
+            unended,
             programs,
             signs,
         }
@@ -143,14 +125,19 @@ impl<'a> Replay<'a> {
             Process { pids: [task; 2], cwd, root: Some("/".into()), ..Process::default() };
         process.start_program();
         self.tree.sink.event(Event::Began(self.variables.clone()));
-        self.tasks.insert(task, State::new(Rc::new(process.into()), Rc::default()));
+        self.add(task, State::new(process));
+    }
+
+    fn add(&mut self, task: Task, state: State) {
+        self.tasks.insert(task, state);
+        self.unended.insert(task);
     }
 
     /// Gives a task the id that it turns out to have.
     pub(super) fn renumber(&mut self, former: Task, task: Task) {
         if let Some(state) = self.tasks.remove(&former) {
             state.process.borrow_mut().pids = [task; 2];
-            self.tasks.insert(task, state);
+            self.add(task, state);
             self.tree.renumber(former, task);
         }
     }
@@ -158,6 +145,7 @@ impl<'a> Replay<'a> {
     pub(super) fn exited(&mut self, task: Task, was_killed: bool) {
         self.signs.needs_exit |= !was_killed;
         self.tasks.remove(&task);
+        self.unended.remove(&task);
         self.tree.exited(task);
     }
 
@@ -178,9 +166,10 @@ impl<'a> Replay<'a> {
         let file = operation.files().next()?;
         let (program, loader) = self.program(file);
         let state = self.tasks.get_mut(&task)?;
-        let mut process = Process { is_partial: false, ..state.process.borrow().clone() };
+        let mut process = state.process.borrow().clone();
         process.start_program();
-        (state.process, state.has_exited) = (Rc::new(process.into()), Rc::default());
+        *state = State::new(process);
+        state.has_called = true;
         state.stage = if loader == Some(None) { Stage::Program } else { Stage::Mapping };
         self.signs.needs_loader |= matches!(loader, Some(Some(_)));
         let script = (file != program).then(|| file.to_owned());
@@ -195,19 +184,11 @@ impl<'a> Replay<'a> {
 
     pub(super) fn spawned(&mut self, parent: Task, task: Task, is_thread: bool) -> Option<()> {
         let parents = self.tasks.get(&parent)?;
-        let state = match (is_thread, self.is_split) {
-            (true, false) => State::new(parents.process.clone(), parents.has_exited.clone()),
-            (true, true) => State::new(parents.part(), parents.has_exited.clone()),
-            (false, _) => {
-                let copy = Process {
-                    pids: [task; 2],
-                    is_partial: false,
-                    ..parents.process.borrow().clone()
-                };
-                State::new(Rc::new(copy.into()), Rc::default())
-            }
+        let state = match is_thread {
+            true => parents.sibling(self.is_split),
+            false => State::new(Process { pids: [task; 2], ..parents.process.borrow().clone() }),
         };
-        self.tasks.insert(task, state);
+        self.add(task, state);
         self.tree.spawned(parent, task, if is_thread { Origin::Thread } else { Origin::Fork });
         self.newborn.push(task);
         None
@@ -215,13 +196,17 @@ impl<'a> Replay<'a> {
 
     /// Follows a rename in each process of which it is known that it came before what is left to read.
     fn follow_move(&mut self, task: Task, moved: &Move) {
-        let mut followed = foldhash::HashSet::default();
-        let tasks = self.tasks.iter().filter(|(other, _)| !self.is_split || **other == task);
-        for (_, State { process, .. }) in
-            tasks.filter(|(_, it)| followed.insert(Rc::as_ptr(&it.process)))
-        {
-            process.borrow_mut().follow_move(moved);
+        if self.is_split {
+            return self.tasks[&task].process.borrow_mut().follow_move(moved);
         }
+        let mut followed = foldhash::HashSet::default();
+        self.unended.retain(|task| {
+            let state = self.tasks.get(task).filter(|it| !it.family.borrow().has_exited);
+            if let Some(state) = state.filter(|it| followed.insert(Rc::as_ptr(&it.process))) {
+                state.process.borrow_mut().follow_move(moved);
+            }
+            state.is_some()
+        });
     }
 
     /// Notes a call that others overtake, since they may replace its descriptor.
@@ -276,6 +261,7 @@ impl<'a> Replay<'a> {
             sockets: &self.sockets,
             blocked_on: state.blocked_on.take(),
             gap: None,
+            has_used_cwd: false,
         };
         let mut reading = arguments::read(call, &mut logged, &mut self.resolver);
         reading.operation.outcome = outcome;
@@ -285,28 +271,29 @@ impl<'a> Replay<'a> {
             follow(&mut logged, &mut reading, returned, result);
         }
         // A connection that is refused, or only begun, is in the policy too.
-        let counts = || {
-            name == "connect"
-                && ![libc::EBADF, libc::ENOTSOCK]
-                    .map(|it| Outcome::Failed(it as u16))
-                    .contains(&outcome)
+        let is_tried = |errno: u16| {
+            name == "connect" && ![libc::EBADF, libc::ENOTSOCK].contains(&errno.into())
         };
-        logged
-            .gap
-            .take()
-            .filter(|_| has_succeeded || counts())
-            .into_iter()
-            .for_each(|gap| self.tree.gap(gap));
-        if has_succeeded
-            && self.is_split
-            && process.is_partial
-            && matches!(name, "chdir" | "fchdir" | "chroot")
-        {
-            self.tree.gap(Gap::UnknownSharing);
-        }
-        let pids = process.pids;
+        let counts = has_succeeded || matches!(outcome, Outcome::Failed(errno) if is_tried(errno));
+        logged.gap.take().filter(|_| counts).into_iter().for_each(|gap| self.tree.gap(gap));
+        let has_used_cwd = logged.has_used_cwd && !text.starts_with(b"AT_FDCWD<");
+        let (pids, is_read_apart) = (process.pids, self.is_split && process.is_partial);
         drop(process);
-        state.has_exited.set(state.has_exited.get() || name == "exit_group");
+
+        if is_read_apart && has_succeeded {
+            let flags = reading.operation.value(Field::Flags).unwrap_or(0) as i32;
+            let hands_on = effect == effect::EXEC
+                || (effect == effect::SPAWN && flags & libc::CLONE_THREAD == 0);
+            let moves = matches!(name, "chdir" | "fchdir");
+            if name == "chroot" || !state.uses_directory(task, has_used_cwd || hands_on, moves) {
+                self.tree.gap(Gap::UnknownSharing);
+            }
+        }
+        match name {
+            "exit_group" => state.family.borrow_mut().has_exited = true,
+            "exit" => _ = self.unended.remove(&task),
+            _ => {}
+        }
         if let Some(moved) =
             (effect == effect::RENAME).then(|| Move::of(&reading.operation)).flatten()
         {
@@ -337,7 +324,7 @@ impl<'a> Replay<'a> {
             self.tree.gap(Gap::FilteredLog);
         }
         for state in self.tasks.values() {
-            match (state.has_called, state.has_exited.get()) {
+            match (state.has_called, state.family.borrow().has_exited) {
                 (false, false) => self.tree.gap(Gap::MissingTasks),
                 (true, false) if !self.programs.is_empty() => self.tree.gap(Gap::CutShort),
                 _ => {}
