@@ -3,7 +3,7 @@
 use tb_policy::event::{Operation, Phase};
 use tb_supervisor::{Call, Task};
 
-use super::{memory::Live, sockets::Sockets};
+use super::{freshness::Freshness, memory::Live, sockets::Sockets};
 use crate::{
     arguments::{self, Reading},
     process::Process,
@@ -19,8 +19,7 @@ fn read(call: &Call, pids: [u32; 2], resolver: &mut Resolver) -> Reading {
         tid: call.task,
         process: &mut process,
         sockets: &mut sockets,
-        closing: &[],
-        epoch: 0,
+        freshness: &Freshness::default(),
         was_refused: false,
     };
     arguments::read(call.syscall, &mut live, resolver)

@@ -1,13 +1,13 @@
 //! The arguments of a call that a live task is making.
 
-use std::{io, ops::RangeInclusive, path::PathBuf};
+use std::{io, path::PathBuf};
 
 use bytemuck::Pod;
 use tb_abi::spec::effect;
 use tb_policy::event::{Descriptor, Object, Role};
-use tb_supervisor::{Call, Task, proc};
+use tb_supervisor::{Call, proc};
 
-use super::sockets::Sockets;
+use super::{freshness::Freshness, sockets::Sockets};
 use crate::{
     arguments::{Arguments, role_given_by},
     process::{Link, Process, Slot},
@@ -21,22 +21,13 @@ const MAX_CONTROL_BYTES: u64 = 4096;
 const MAX_MESSAGES: u64 = 1024;
 const MAX_DESCRIPTORS: u64 = 1 << 20;
 
-/// Descriptors that a task's latest call may close at any moment, so that what they are must not be kept.
-pub(super) struct Closing {
-    pub(super) task: Task,
-    pub(super) process: Task,
-    pub(super) numbers: RangeInclusive<u32>,
-}
-
 pub(super) struct Live<'a> {
     pub(super) call: &'a Call,
     /// The caller's thread id, as it sees it.
     pub(super) tid: u32,
     pub(super) process: &'a mut Process,
     pub(super) sockets: &'a mut Sockets,
-    pub(super) closing: &'a [Closing],
-    /// What was looked up in another epoch may have changed since.
-    pub(super) epoch: u64,
+    pub(super) freshness: &'a Freshness,
     /// Set when the kernel refuses tb a look at the process.
     pub(super) was_refused: bool,
 }
@@ -85,7 +76,7 @@ impl Live<'_> {
 
     pub(super) fn look_up(&mut self, descriptor: i32) -> Option<Descriptor> {
         let slot = self.process.descriptors.get(&descriptor).cloned().unwrap_or_default();
-        if let Some(object) = slot.object.filter(|_| slot.epoch == self.epoch) {
+        if let Some(object) = slot.object.filter(|_| slot.epoch == self.freshness.epoch) {
             return Some(Descriptor { stream: slot.stream, object });
         }
         let object = match self.link(descriptor)? {
@@ -95,12 +86,12 @@ impl Live<'_> {
             }
         };
         let may_change = matches!(object, Object::Socket(socket) if socket.used_as(Role::Client) != socket && socket.role == Role::Fresh);
-        let closes = |it: &Closing| {
-            it.process == self.process.pids[1] && it.numbers.contains(&(descriptor as u32))
-        };
-        if !may_change && !self.closing.iter().any(closes) {
-            let known =
-                Slot { stream: slot.stream, object: Some(object.clone()), epoch: self.epoch };
+        if !may_change && self.freshness.may_keep(self.process, descriptor) {
+            let known = Slot {
+                stream: slot.stream,
+                object: Some(object.clone()),
+                epoch: self.freshness.epoch,
+            };
             self.process.descriptors.insert(descriptor, known);
         }
         Some(Descriptor { stream: slot.stream, object })
@@ -186,7 +177,8 @@ impl Arguments for Live<'_> {
     }
 
     fn start(&mut self, is_absolute: bool) -> Option<PathBuf> {
-        if std::mem::replace(&mut self.process.epoch, self.epoch) != self.epoch {
+        if std::mem::replace(&mut self.process.epoch, self.freshness.epoch) != self.freshness.epoch
+        {
             (self.process.cwd, self.process.root) = (None, None);
         }
         let (known, name) =

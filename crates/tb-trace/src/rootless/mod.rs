@@ -4,6 +4,7 @@
 //! where no policy depends on one, or where tb can work it out, as for opening a file that exists.
 //! The rest stop for ptrace before and after.
 
+mod freshness;
 mod inspect;
 mod memory;
 mod observer;

@@ -1,6 +1,6 @@
 //! Turns what the supervisor sees into events.
 
-use std::{cell::RefCell, ops::RangeInclusive, rc::Rc};
+use std::{cell::RefCell, rc::Rc};
 
 use foldhash::{HashMap, HashSet};
 use nix::{
@@ -24,7 +24,8 @@ use tb_supervisor::{
 
 use super::{
     estranging_calls,
-    memory::{Closing, Live},
+    freshness::{Freshness, first_three, numbers_freed_by},
+    memory::Live,
     predict::predict,
     sockets::Sockets,
     stacks::{self, Allowances, Sampling},
@@ -34,7 +35,7 @@ use super::{
 use crate::{
     Sink, Stance,
     arguments::{self, Naming, Reading},
-    process::{Link, Process, changes_sharing, socket},
+    process::{Link, Process, socket},
     resolve::Resolver,
     running,
     tree::Tree,
@@ -70,11 +71,7 @@ pub struct Recorder<'a, 's> {
     resolver: Resolver,
     sockets: Sockets,
     tasks: HashMap<Task, State>,
-    closing: Vec<Closing>,
-    /// It moves on when any process's directories or open files may have other names.
-    epoch: u64,
-    /// Some tasks do not share what a process's threads usually do, so each call has its own epoch.
-    is_sharing_odd: bool,
+    freshness: Freshness,
     estranging: HashSet<&'static str>,
     allowances: Allowances,
     /// `None` where tb did not launch the program, or something else answers its calls.
@@ -102,20 +99,6 @@ impl State {
     }
 }
 
-fn first_three(call: &Call) -> [u32; 3] {
-    [0, 1, 2].map(|index| call.arguments[index] as u32)
-}
-
-fn numbers_freed_by(call: &Call) -> Option<RangeInclusive<u32>> {
-    let [first, second, _] = first_three(call);
-    match Signature::of(call.syscall).effect {
-        effect::CLOSE => Some(first..=first),
-        effect::CLOSE_RANGE => Some(first..=second),
-        effect::DUPLICATE if call.syscall.native_name() != "dup" => Some(second..=second),
-        _ => None,
-    }
-}
-
 /// What a call asks for that only one process can have of a task.
 fn conflict(call: &Call) -> Option<Gap> {
     let [first, second, _] = first_three(call);
@@ -134,21 +117,9 @@ fn conflict(call: &Call) -> Option<Gap> {
 
 impl<'a, 's> Recorder<'a, 's> {
     pub(super) fn new(tree: Tree<'a>, stance: Option<Stance<'s>>) -> Self {
-        let (resolver, sockets, tasks, closing, epoch, is_sharing_odd, allowances) = <_>::default();
+        let (resolver, sockets, tasks, freshness, allowances) = <_>::default();
         let (estranging, routes) = (estranging_calls().collect(), verdicts(true));
-        Self {
-            tree,
-            resolver,
-            sockets,
-            tasks,
-            closing,
-            epoch,
-            is_sharing_odd,
-            estranging,
-            allowances,
-            stance,
-            routes,
-        }
+        Self { tree, resolver, sockets, tasks, freshness, estranging, allowances, stance, routes }
     }
 
     pub fn of_launch(launch: &Launch, stance: Option<Stance<'s>>, sink: &'a mut dyn Sink) -> Self {
@@ -196,8 +167,7 @@ impl<'a, 's> Recorder<'a, 's> {
             tid: state.tid,
             process,
             sockets: &mut self.sockets,
-            closing: &self.closing,
-            epoch: self.epoch,
+            freshness: &self.freshness,
             was_refused: false,
         };
         let result = use_it(&mut live, &mut self.resolver);
@@ -210,7 +180,6 @@ impl<'a, 's> Recorder<'a, 's> {
     /// Reads a call that is about to run.
     fn begin(&mut self, call: &Call) -> Option<(Reading, Phase)> {
         self.settle(call.task);
-        self.epoch += u64::from(self.is_sharing_odd);
         conflict(call).into_iter().for_each(|gap| self.tree.gap(gap));
         let Some((reading, naming)) = self.with_arguments(call, |live, resolver| {
             let reading = arguments::read(call.syscall, live, resolver);
@@ -226,9 +195,7 @@ impl<'a, 's> Recorder<'a, 's> {
             }
             naming => naming.into_iter().for_each(|naming| self.tree.named(call.task, naming)),
         }
-        // Those of close_range are its third argument, and no policy depends on them.
-        let flags = reading.operation.value(Field::Flags).unwrap_or(call.arguments[2] as u32);
-        self.is_sharing_odd |= changes_sharing(call.syscall.native_name(), flags);
+        self.freshness.began(call, &reading.operation);
         let state = self.tasks.get_mut(&call.task)?;
         if Signature::of(call.syscall).effect == effect::SPAWN {
             state.makes_namespace =
@@ -285,7 +252,7 @@ impl<'a, 's> Recorder<'a, 's> {
     /// Records a task's previous call, which is over.
     fn settle(&mut self, task: Task) -> Option<()> {
         let state = self.tasks.get_mut(&task)?;
-        self.closing.retain(|it| it.task != task);
+        self.freshness.settled(task);
         let (pending, phase) = state.pending.take()?;
         let reading = match pending {
             Pending::Traced(_, reading) | Pending::Exec(reading) => reading,
@@ -298,16 +265,8 @@ impl<'a, 's> Recorder<'a, 's> {
         None
     }
 
-    /// Follows a call that closes or replaces descriptors before it runs. Even where its return is
-    /// seen, another thread may have been given one of the numbers by then.
-    fn foresee_descriptors(&mut self, call: &Call) -> Option<()> {
-        let numbers = numbers_freed_by(call)?;
-        let mut process = self.tasks.get(&call.task)?.process.borrow_mut();
-        let first = *numbers.start() as i32;
-        process.follow(Signature::of(call.syscall).effect, first_three(call), first);
-        process.descriptors.entry(first).and_modify(|slot| slot.object = None);
-        self.closing.push(Closing { task: call.task, process: process.pids[1], numbers });
-        None
+    fn foresee_descriptors(&mut self, call: &Call) {
+        self.freshness.foresee(call, &mut self.tasks[&call.task].process.borrow_mut());
     }
 
     /// Follows what a successful call did to the process.
@@ -319,8 +278,7 @@ impl<'a, 's> Recorder<'a, 's> {
         {
             state.is_estranged = true;
         }
-        let moves = Signature::of(call.syscall).effect == effect::RENAME || name == "pivot_root";
-        self.epoch += u64::from(moves);
+        self.freshness.succeeded(call);
         self.with_arguments(call, |live, resolver| match name {
             "chdir" | "fchdir" | "chroot" | "setns" => {
                 (live.process.cwd, live.process.root) = (None, None);
@@ -370,7 +328,7 @@ impl Observer for Recorder<'_, '_> {
                 self.defer(call.task, Pending::Exec(reading), phase);
                 return verdict;
             }
-            effect::CLOSE | effect::DUPLICATE => _ = self.foresee_descriptors(call),
+            effect::CLOSE | effect::DUPLICATE => self.foresee_descriptors(call),
             // It can only have been given a ring from outside.
             effect::RING => self.tree.gap(Gap::RingUnseen),
             _ if reading.operation.targets.is_empty() => {}
