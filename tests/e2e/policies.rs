@@ -86,3 +86,18 @@ fn the_summary_and_each_view_read_well() {
         );
     }
 }
+
+#[test]
+fn the_name_of_the_checkout_is_not_in_the_policy() {
+    let scratch = Scratch::new();
+    let [plain, odd] = ["project", "build-X4k9Qz"].map(|name| {
+        scratch.write(&format!("{name}/keep"), "");
+        succeed(
+            scratch
+                .command(&[TB, "learn", "--", "mkdir", "-p", "."])
+                .current_dir(scratch.path(name)),
+        );
+        scratch.read(&format!("{name}/tb.toml"))
+    });
+    assert_eq!(plain, odd);
+}

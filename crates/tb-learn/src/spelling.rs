@@ -61,7 +61,8 @@ pub(crate) fn makes_temporary(operation: &Operation) -> bool {
     let has = |bits| open_flags(operation) & bits == bits;
     has(libc::O_EXCL | libc::O_RDWR)
         || has(libc::O_TMPFILE)
-        || (operation.name().starts_with("mkdir")
+        // `mkdir -p` fails on each directory that is there, whatever it is called.
+        || (operation.name().starts_with("mkdir") && operation.succeeded()
             && operation.paths().any(|(path, _)| names::looks_random(&name_of(path))))
 }
 
