@@ -233,6 +233,11 @@ const ARGUMENTS: &[Row] = {
     ]
 };
 
+/// Whether a call starts a thread or a process.
+pub fn is_spawn(call: Syscall) -> bool {
+    Signature::of(call).effect == effect::SPAWN
+}
+
 const EFFECTS: &[(&str, u8)] = &[
     ("clone clone3 fork vfork", effect::SPAWN),
     ("execve execveat", effect::EXEC),

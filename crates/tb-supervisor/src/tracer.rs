@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use libc::{PTRACE_CONT, PTRACE_DETACH, PTRACE_INTERRUPT, PTRACE_LISTEN, PTRACE_SYSCALL};
-use tb_abi::spec::effect;
-use tb_policy::signature::Signature;
+use tb_policy::signature::is_spawn;
 
 use crate::{
     Call, Entry, Observer, Task,
@@ -55,10 +54,6 @@ pub(crate) enum Stopped {
     ByJobControl,
 }
 
-fn is_spawn(call: &Call) -> bool {
-    Signature::of(call.syscall).effect == effect::SPAWN
-}
-
 fn is_thread_of(process: Task, task: Task) -> bool {
     // SAFETY: the call takes no pointers, and signal 0 is not sent.
     let result = unsafe { libc::syscall(libc::SYS_tgkill, process, task, 0) };
@@ -103,7 +98,7 @@ impl Tracer {
     /// Notes a call that the listener is letting through, and says whether it is news to the observer.
     pub(crate) fn heard(&mut self, call: &Call) -> bool {
         self.tasks.get_mut(&call.task).is_none_or(|state| {
-            state.is_spawning = is_spawn(call);
+            state.is_spawning = is_spawn(call.syscall);
             state.interruptions.letting_through(call, state.process);
             !state.is_stepped
         })
@@ -195,7 +190,7 @@ impl Tracer {
         let state = self.tasks.get_mut(&task)?;
         match tracee::call_stop(task)? {
             CallStop::Entry(call) => {
-                state.is_spawning = is_spawn(&call);
+                state.is_spawning = is_spawn(call.syscall);
                 state.interruptions.entering(by_filter);
                 // A stepped task stops for the filter too.
                 if !std::mem::replace(&mut state.is_in_call, true) {

@@ -150,10 +150,13 @@ impl Resolver {
 
     /// Takes in what an operation did to links. `link_text` is a new link's contents.
     pub(crate) fn note(&mut self, operation: &Operation, link_text: &[u8]) {
+        if operation.targets.is_empty() || !operation.succeeded() {
+            return;
+        }
         if let Some(moved) = Move::of(operation) {
             return self.note_move(&moved);
         }
-        for (path, usage) in operation.paths().filter(|_| operation.succeeded()) {
+        for (path, usage) in operation.paths() {
             if matches!(usage, Usage::Create | Usage::Remove) {
                 let key = path.as_os_str().as_bytes();
                 self.known.remove(path.as_os_str());

@@ -15,7 +15,7 @@ use tb_policy::{
     Gap,
     event::{Origin, Outcome, Phase},
     filter::{TRACE, Verdicts},
-    signature::{Field, Signature},
+    signature::{Field, Signature, is_spawn},
     text::escape,
 };
 use tb_supervisor::{
@@ -197,7 +197,7 @@ impl<'a, 's> Recorder<'a, 's> {
         }
         self.freshness.began(call, &reading.operation);
         let state = self.tasks.get_mut(&call.task)?;
-        if Signature::of(call.syscall).effect == effect::SPAWN {
+        if is_spawn(call.syscall) {
             state.makes_namespace =
                 reading.operation.value(Field::Flags).unwrap_or(0) & NAMESPACES != 0;
         }

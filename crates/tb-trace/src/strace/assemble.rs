@@ -1,8 +1,8 @@
 //! Puts a log's lines together into whole calls, and works out whose they are.
 
 use foldhash::HashMap;
-use tb_abi::spec::{COMPAT, effect};
-use tb_policy::{Gap, Syscall, signature::Signature};
+use tb_abi::spec::COMPAT;
+use tb_policy::{Gap, Syscall, signature::is_spawn};
 use tb_supervisor::Task;
 
 use super::{
@@ -50,10 +50,6 @@ pub(super) struct Assembler<'a> {
     compat: foldhash::HashSet<Task>,
     latest: Task,
     unread: Option<(u64, String)>,
-}
-
-fn is_spawn(call: Syscall) -> bool {
-    Signature::of(call).effect == effect::SPAWN
 }
 
 impl<'a> Assembler<'a> {

@@ -240,10 +240,8 @@ impl<'a> Replay<'a> {
         let phase = if state.stage.advance(name, text) { Phase::Loader } else { Phase::Program };
 
         let (outcome, returned) = values::result(result);
-        if outcome == Outcome::Succeeded
-            && unshares(name, text)
-            && Rc::strong_count(&state.process) > 1
-        {
+        let has_succeeded = outcome == Outcome::Succeeded;
+        if has_succeeded && unshares(name, text) && Rc::strong_count(&state.process) > 1 {
             state.process = state.part();
         }
         let mut process = state.process.borrow_mut();
@@ -266,7 +264,6 @@ impl<'a> Replay<'a> {
         let mut reading = arguments::read(call, &mut logged, &mut self.resolver);
         reading.operation.outcome = outcome;
         let naming = arguments::naming(&reading.operation, &mut logged);
-        let has_succeeded = outcome == Outcome::Succeeded;
         if has_succeeded {
             follow(&mut logged, &mut reading, returned, result);
         }
@@ -281,9 +278,8 @@ impl<'a> Replay<'a> {
         drop(process);
 
         if is_read_apart && has_succeeded {
-            let flags = reading.operation.value(Field::Flags).unwrap_or(0) as i32;
-            let hands_on = effect == effect::EXEC
-                || (effect == effect::SPAWN && flags & libc::CLONE_THREAD == 0);
+            let hands_on =
+                effect == effect::EXEC || (effect == effect::SPAWN && !starts_thread(&reading));
             let moves = matches!(name, "chdir" | "fchdir");
             if name == "chroot" || !state.uses_directory(task, has_used_cwd || hands_on, moves) {
                 self.tree.gap(Gap::UnknownSharing);
@@ -294,22 +290,20 @@ impl<'a> Replay<'a> {
             "exit" => _ = self.unended.remove(&task),
             _ => {}
         }
-        if let Some(moved) =
-            (effect == effect::RENAME).then(|| Move::of(&reading.operation)).flatten()
+        if effect == effect::RENAME
+            && let Some(moved) = Move::of(&reading.operation)
         {
             self.follow_move(task, &moved);
         }
 
         // A failed call needs its flags too, but strace may not have got as far as its other arguments.
         let lacks_flags = reading.opens() && outcome != Outcome::Unknown && !reading.has_values;
-        let is_unreadable = (outcome == Outcome::Succeeded
-            && !std::mem::replace(&mut reading.is_whole, true))
-            || lacks_flags;
+        let is_unreadable =
+            (has_succeeded && !std::mem::replace(&mut reading.is_whole, true)) || lacks_flags;
         match (effect, outcome) {
             (effect::EXEC, Outcome::Succeeded) => drop(self.executed(task, &reading.operation)),
             (effect::SPAWN, Outcome::Succeeded) if returned != 0 => {
-                let flags = reading.operation.value(Field::Flags).unwrap_or(0);
-                self.spawned(task, returned, flags & libc::CLONE_THREAD as u32 != 0);
+                self.spawned(task, returned, starts_thread(&reading));
                 self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver);
             }
             _ => self.tree.observe_reading(task, phase, reading, &pids, &mut self.resolver),
@@ -332,6 +326,10 @@ impl<'a> Replay<'a> {
         }
         self.tree.finish();
     }
+}
+
+fn starts_thread(spawn: &Reading) -> bool {
+    spawn.operation.value(Field::Flags).unwrap_or(0) & libc::CLONE_THREAD as u32 != 0
 }
 
 fn unshares(name: &str, text: &[u8]) -> bool {
