@@ -3,13 +3,10 @@
 use std::net::SocketAddr;
 
 use tb_policy::{
-    Direction, Endpoint, Host,
+    Direction, Endpoint, FIRST_EPHEMERAL_PORT, Host,
     event::{Address, Operation},
     text::escape,
 };
-
-/// Linux hands out ports from here up.
-const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 /// Whether the operation asks the kernel to choose a port to listen on.
 pub(crate) fn binds_any_port(operation: &Operation) -> bool {

@@ -25,7 +25,7 @@ mod words;
 
 pub use gap::Gap;
 pub use limits::Limits;
-pub use network::{Direction, Endpoint, Host};
+pub use network::{Direction, Endpoint, FIRST_EPHEMERAL_PORT, Host};
 pub use pattern::{PathPattern, Variables};
 pub use policy::{Capsicum, Paths, Policy, Program, Runtime, Thread};
 pub use restriction::{Errno, Matter, Restrictions};

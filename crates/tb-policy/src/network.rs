@@ -7,6 +7,9 @@ use crate::{
     words::{BadWord, serde_as_text, vocabulary},
 };
 
+/// Linux hands out ports from here up.
+pub const FIRST_EPHEMERAL_PORT: u16 = 32768;
+
 vocabulary! {
     Direction, "network action" {
         Bind = "bind",

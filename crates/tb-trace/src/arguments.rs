@@ -7,14 +7,13 @@ use tb_abi::{
     threadbox::{OPTION, Word},
 };
 use tb_policy::{
-    Syscall,
+    FIRST_EPHEMERAL_PORT, Syscall,
     event::{Address, Descriptor, Object, Operation, Outcome, Role, Target},
     signature::{Field, Operand, Signature, Source, Usage},
 };
 
 use crate::{address, resolve::Resolver};
 
-const FIRST_EPHEMERAL_PORT: u16 = 32768;
 const THREAD_NAME_BYTES: usize = 15;
 
 /// A call's arguments, by position. `None` means that one cannot be read.
