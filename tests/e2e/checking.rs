@@ -19,6 +19,7 @@ use crate::{
 on_each_backend!(
     a_thread_that_gains_a_socket_is_named_with_its_line,
     a_jvm_passes_under_load_until_it_grows,
+    a_jvm_passes_and_runs_after_another_has_crashed,
     flask_passes_under_load_until_it_grows,
 );
 
@@ -111,6 +112,24 @@ fn a_jvm_passes_under_load_until_it_grows(scratch: Scratch) {
         .expect(1)
         .reports("+ promise wpath in thread pool-*-thread-*")
         .reports("+ create $CWD/copy.txt");
+}
+
+fn a_jvm_passes_and_runs_after_another_has_crashed(scratch: Scratch) {
+    // A JVM asks whether the process that a file here is named after exists, and removes it if not.
+    const AMONG: &str = "cd /tmp/hsperfdata_root; mount -t tmpfs -o mode=755 none $PWD; cd $PWD
+        for pid in $0; do : > $pid; done; (cd $WORK; \"$@\" -- java Hello); ls >&2";
+    let source = format!("{FIXTURE_SOURCES}/real/Hello.java");
+    succeed(&mut scratch.command(&["javac", "-d", ".", &source]));
+    let among = |pids: &str, tb: &[&str]| {
+        let mut command = scratch.command(&["unshare", "-m", "sh", "-ec", AMONG, pids]);
+        succeed(command.args(tb).env("WORK", scratch.root()))
+    };
+    among("", &scratch.learner());
+    let (gone, reused) = ("4194304", std::process::id().to_string());
+    for tb in [&[TB, "check", "--backend", scratch.1][..], &[TB, "run", "--as", "seccomp"]] {
+        let ran = among(&format!("{gone} {reused}"), tb).says(&reused);
+        assert!(!ran.stderr.contains(gone), "{}", ran.stderr);
+    }
 }
 
 fn flask_passes_under_load_until_it_grows(scratch: Scratch) {

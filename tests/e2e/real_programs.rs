@@ -8,6 +8,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::Path,
     process::Stdio,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use crate::support::{
@@ -189,7 +190,14 @@ fn assert_same_lines(expected: &BTreeSet<String>, found: &BTreeSet<String>) {
 }
 
 impl Case {
+    /// A user's JVMs look at each other's files in /tmp, which shows in their calls.
+    fn alone(&self) -> Option<MutexGuard<'static, ()>> {
+        static JVM: Mutex<()> = Mutex::new(());
+        (self.command[0] == "java").then(|| JVM.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     fn all_recorders_agree(&self) {
+        let _alone = self.alone();
         let port = free_port();
         let [ebpf, rootless, strace] = [(); 3].map(|()| Bench::new(self, port));
         ebpf.run(&[TB, "learn", "--backend", "ebpf", "--save-trace", "run.trace", "--"]);
@@ -224,6 +232,7 @@ impl Case {
     }
 
     fn runs_under_its_policy(&self) {
+        let _alone = self.alone();
         let learn = |bench: &Bench| (0..3).for_each(|_| drop(bench.run(&[TB, "learn", "--"])));
         let bench = Bench::new(self, free_port());
         learn(&bench);

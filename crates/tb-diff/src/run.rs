@@ -8,7 +8,7 @@ use tb_learn::{
 };
 use tb_policy::{
     Access, PathPattern, Pledge, Policy, Program, Promise, Right, Rule, Variables,
-    event::{Operation, Outcome, Socket, Stream},
+    event::{Operation, Socket, Stream},
     evidence::{Cause, Evidence, Needs},
     grant::{Grant, PathIndex},
     signature::Field,
@@ -166,12 +166,6 @@ impl<'a> Known<'a> {
         if self.is_jvm && thread.is_some_and(is_jvms) {
             needs.promises.retain(|it| !matches!(it, Promise::Threading | Promise::Rpath));
         }
-        // It looks for the owner of performance data that a crashed JVM has left.
-        needs.rule.take_if(|_| {
-            self.is_jvm
-                && operation.name() == "kill"
-                && operation.outcome == Outcome::Failed(libc::ESRCH as u16)
-        });
         if self.is_go {
             let threads = || self.program.threads.values();
             needs.promises.retain(|it| !threads().any(|thread| thread.threadbox.contains(it)));

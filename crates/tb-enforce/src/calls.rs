@@ -110,8 +110,10 @@ impl Calls {
             cases.extend(narrower.chain([rule]).map(|rule| (rule.call, rule.tests(), true)));
         }
         // The supervisor sees that an implied signal goes to the caller's own process.
-        cases.retain(|(call, ..)| {
-            !SIGNALS.contains(&call.native_name())
+        let probe = Rule::spelled("kill(probe)");
+        cases.retain(|(call, tests, _)| {
+            !is_signal(*call)
+                || (*call == probe.call && *tests == probe.tests())
                 || self.plan.observed.iter().any(|rule| rule.call == *call)
         });
         if let Some(promises) = &self.promises {

@@ -26,6 +26,7 @@ const IMPLIED: &[(&str, &str, &str)] = &[
     ("fcntl(F_SETFL) ioctl(FIONBIO)", "epoll_ctl", "an event loop makes a stream that is a pipe non-blocking"),
     ("epoll_pwait", "epoll_ctl", "Go polls only when its threads happen to be idle"),
     ("clock_nanosleep getrusage sysinfo", "clock_getres", "a JVM's own threads need it, depending on timing"),
+    ("kill(probe)", "clock_getres", "a JVM asks whether the one that left performance data still runs"),
     ("read", "copy_file_range sendfile splice", "copying falls back to it when a stream is of another kind"),
 ];
 
@@ -236,7 +237,7 @@ mod tests {
     fn no_program_gets_more_than_25_implied_calls() {
         // Whatever starts a thread has mapped its stack, and a JVM has done much more.
         let any = "mmap(data) clone3(thread) clone3(process) rt_sigaction fstat fcntl(F_GETFD) epoll_ctl sendfile";
-        let jvm = format!("{any} clock_getres brk munmap rt_sigprocmask");
+        let jvm = format!("{any} clock_getres brk gettid munmap rt_sigprocmask");
         let [any, jvm] = [any, &jvm].map(|seen| Plan::new(rules(seen).collect()).implied);
         assert!(IMPLIED.iter().all(|(.., reason)| jvm.iter().any(|(_, given)| given == reason)));
         for implied in [any, jvm] {

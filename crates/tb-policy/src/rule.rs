@@ -71,6 +71,7 @@ const FORMS: &[(&str, Form)] = &[
     ])),
     // No filter can see these flags: the cases say which `clone` stands in for the call.
     ("clone3", Form::Cases(&[("thread", &[(0, !0, LIBC_THREAD)]), ("process", &[(0, !0, LIBC_SPAWN)])])),
+    ("kill", Form::Cases(&[("probe", &[(1, !0, 0)])])),
     // The signal is not recorded, so only a person or an implied rule gives this case.
     ("tgkill", Form::Cases(&[("SIGABRT", &[(2, !0, SIGABRT)])])),
 ];
@@ -124,7 +125,13 @@ impl Rule {
         let argument = |wanted: u8| {
             let mut sources = Signature::of(operation.call).values.iter().zip(operation.values);
             sources.find_map(|((_, source), value)| {
-                matches!(*source, Source::Bits(index, _) | Source::PointedBits(index, _) if index == wanted).then_some(value)
+                let (Source::Bits(index, _)
+                | Source::PointedBits(index, _)
+                | Source::Present(index)) = *source
+                else {
+                    return None;
+                };
+                (index == wanted).then_some(value)
             })
         };
         let known = |index| argument(index).filter(|&value| value != UNKNOWN);
@@ -292,9 +299,13 @@ mod tests {
             let mut operation = Operation::bare(call, Outcome::Succeeded);
             for (value, (_, source)) in operation.values.iter_mut().zip(Signature::of(call).values)
             {
-                if let Source::Bits(index, mask) | Source::PointedBits(index, mask) = *source {
-                    *value = arguments[usize::from(index)] & mask;
-                }
+                *value = match *source {
+                    Source::Bits(index, mask) | Source::PointedBits(index, mask) => {
+                        arguments[usize::from(index)] & mask
+                    }
+                    Source::Present(index) => (arguments[usize::from(index)] != 0).into(),
+                    _ => 0,
+                };
             }
             let rule = Rule::of(&operation);
             assert_eq!(Rule::spelled(&rule.to_string()), rule);

@@ -228,7 +228,8 @@ const ARGUMENTS: &[Row] = {
         ("clone unshare", &[], &[whole(Flags, 0)]),
         ("clone3", &[], &[(Flags, PointedBits(0, !0))]),
         ("prctl seccomp", &[], &[whole(Request, 0)]),
-        ("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo getpgid getsid", &[], &[whom(0)]),
+        ("kill", &[], &[whom(0), (Sets, Present(1))]),
+        ("tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo getpgid getsid", &[], &[whom(0)]),
         ("prlimit64", &[], &[whom(0), (Sets, Present(2))]),
     ]
 };

@@ -116,7 +116,7 @@ impl Arguments for Logged<'_> {
     }
 
     fn is_present(&mut self, index: u8) -> Option<bool> {
-        Some(!self.argument(index)?.starts_with(b"NULL"))
+        self.argument(index).map(|text| text != b"0" && !text.starts_with(b"NULL"))
     }
 
     fn pointed_bits(&mut self, index: u8) -> Option<u32> {
