@@ -34,23 +34,21 @@ fn asking_after_a_process_grants_no_signal_to_it() {
     let mut target = scratch.command(&["sleep", "60"]).spawn().unwrap();
     let pid = target.id().to_string();
     let send = |signal| ["sh", "-c", "kill -$0 $1", signal, &pid];
-    let may_probe_alone = || {
+    let may_probe_alone = |scratch: &Scratch| {
         let under = |signal| scratch.tb(&[&["run", "--"][..], &send(signal)].concat());
         under("0").expect(0);
         under("KILL").expect(STOPPED).says("called kill\n");
     };
-    for backend in ["ebpf", "rootless"] {
-        scratch
-            .tb(&[&["learn", "--replace", "--backend", backend, "--"][..], &send("0")].concat())
-            .expect(0);
-        may_probe_alone();
+    for recorder in [&scratch, &Scratch::rootless()] {
+        recorder.learn(&send("0"));
+        may_probe_alone(recorder);
     }
     let learn_from_log = |signal| {
         succeed(scratch.command(&["strace", "-f", "-y", "-o", "log"]).args(send(signal)));
         scratch.tb(&["learn", "--replace", "--from", "log"]).expect(0);
     };
     learn_from_log("0");
-    may_probe_alone();
+    may_probe_alone(&scratch);
     assert_eq!(target.try_wait().unwrap(), None);
 
     learn_from_log("CONT");

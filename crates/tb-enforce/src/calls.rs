@@ -100,8 +100,16 @@ impl Calls {
     }
 
     fn cases(&self) -> Vec<Case> {
+        // The supervisor sees that an implied signal goes to the caller's own process. A probe
+        // sends none.
+        let probe = Rule::spelled("kill(probe)");
+        let is_supervised = |rule: Rule| {
+            is_signal(rule.call)
+                && rule != probe
+                && self.plan.observed.iter().all(|seen| seen.call != rule.call)
+        };
         let mut cases = Vec::new();
-        for (rule, _) in self.plan.allowed() {
+        for (rule, _) in self.plan.allowed().filter(|&(rule, _)| !is_supervised(rule)) {
             let is_any_open = OPENS.contains(&rule.call.native_name()) && !rule.is_narrowed();
             let narrower = OPEN_CASES
                 .iter()
@@ -109,13 +117,6 @@ impl Calls {
                 .map(|case| Rule::spelled(&format!("{}({case})", rule.call)));
             cases.extend(narrower.chain([rule]).map(|rule| (rule.call, rule.tests(), true)));
         }
-        // The supervisor sees that an implied signal goes to the caller's own process.
-        let probe = Rule::spelled("kill(probe)");
-        cases.retain(|(call, tests, _)| {
-            !is_signal(*call)
-                || (*call == probe.call && *tests == probe.tests())
-                || self.plan.observed.iter().any(|rule| rule.call == *call)
-        });
         if let Some(promises) = &self.promises {
             let signals = SIGNALS.into_iter().filter(|_| promises.contains(&Pledge::Proc));
             cases.extend(signals.map(|name| (Syscall::named(name), Vec::new(), true)));

@@ -12,7 +12,7 @@ use tb_policy::{
     Access, Endpoint, PathPattern, Policy, Promise, Rule,
     event::Operation,
     filter::{ALLOW, NO_SUCH_CALL, NOTIFY, Verdicts},
-    signature::{Field, Signature, Source},
+    signature::Field,
 };
 use tb_supervisor::Call;
 
@@ -47,13 +47,7 @@ pub enum Complaint {
 
 /// The registers of an operation, as far as a filter looks at them.
 fn registers(operation: &Operation) -> [u64; 6] {
-    let mut registers = [0; 6];
-    for (&(_, source), value) in Signature::of(operation.call).values.iter().zip(operation.values) {
-        if let Source::Bits(index, _) | Source::Present(index) = source {
-            registers[usize::from(index)] = value.into();
-        }
-    }
-    registers
+    std::array::from_fn(|position| operation.argument(position as u8).unwrap_or(0).into())
 }
 
 impl Sandbox<'_> {

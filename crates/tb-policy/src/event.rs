@@ -319,6 +319,17 @@ impl Operation {
         Signature::of(self.call).position_of(field).map(|position| self.values[position])
     }
 
+    /// What is recorded of the argument at a position.
+    pub fn argument(&self, position: u8) -> Option<u32> {
+        let is_its = |(_, source): &(Field, Source)| match *source {
+            Source::Bits(index, _) | Source::PointedBits(index, _) | Source::Present(index) => {
+                index == position
+            }
+            Source::Whom(_) | Source::CarriesDescriptors(_) => false,
+        };
+        Signature::of(self.call).values.iter().position(is_its).map(|found| self.values[found])
+    }
+
     /// The descriptor that the operand at `index` is, or was looked up from.
     pub fn descriptor(&self, index: usize) -> Option<&Descriptor> {
         match self.targets.get(index)? {

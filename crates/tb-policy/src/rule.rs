@@ -9,7 +9,6 @@ use crate::{
     constants::{self, Group, UNKNOWN},
     event::Operation,
     filter::Test,
-    signature::{Signature, Source},
     words::{BadWord, serde_as_text},
 };
 
@@ -122,19 +121,7 @@ impl Rule {
 
     /// The narrowest rule that allows an operation.
     pub fn of(operation: &Operation) -> Self {
-        let argument = |wanted: u8| {
-            let mut sources = Signature::of(operation.call).values.iter().zip(operation.values);
-            sources.find_map(|((_, source), value)| {
-                let (Source::Bits(index, _)
-                | Source::PointedBits(index, _)
-                | Source::Present(index)) = *source
-                else {
-                    return None;
-                };
-                (index == wanted).then_some(value)
-            })
-        };
-        let known = |index| argument(index).filter(|&value| value != UNKNOWN);
+        let known = |index| operation.argument(index).filter(|&value| value != UNKNOWN);
         let narrow = |form| match form {
             Form::Cases(cases) => {
                 let holds = |&spec: &(u8, i32, i32)| {
@@ -288,7 +275,10 @@ serde_as_text!(Rule);
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::event::Outcome;
+    use crate::{
+        event::Outcome,
+        signature::{Signature, Source},
+    };
 
     #[test]
     fn a_rule_allows_the_call_that_it_was_made_from_and_reads_back() {
